@@ -1,0 +1,89 @@
+"""Reaches the tensors of the stock attention function, which have no module of their own."""
+
+import copy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+Visit = Callable[[Tensor], Tensor]
+
+_IMPLEMENTATION = "trainsdc_tapped"
+_STATE = "_trainsdc_taps"
+
+
+class _TappedAttention:
+    """Stands between one attention module and its stock attention function."""
+
+    def __init__(self, module: Any) -> None:
+        self.visits: dict[str, list[Visit]] = defaultdict(list)
+        self.stock_config = module.config
+        # On a copy, so that the model still builds the mask that its stock attention expects.
+        self.tapped_config = copy.copy(module.config)
+        self.tapped_config._attn_implementation = _IMPLEMENTATION
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        self.stock = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+
+    def visit(self, role: str, tensor: Tensor) -> Tensor:
+        for visit in self.visits[role]:
+            tensor = visit(tensor)
+        return tensor
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw: Any) -> Any:
+        inputs = self.visit("query", query), self.visit("key", key), self.visit("value", value)
+        inside = _Inside(self) if self.visits["logits"] or self.visits["weights"] else nullcontext()
+        module.config = self.stock_config
+        try:
+            with inside:
+                return self.stock(module, *inputs, *args, **kw)
+        finally:
+            module.config = self.tapped_config
+
+
+class _Inside(TorchFunctionMode):
+    """In eager attention, the logits are the first product once scaled, and the weights enter dropout."""
+
+    def __init__(self, tapped: _TappedAttention) -> None:
+        super().__init__()
+        self._tapped = tapped
+        self._product: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.dropout:
+            args = (self._tapped.visit("weights", args[0]), *args[1:])
+        result = func(*args, **(kwargs or {}))
+        if func is torch.matmul and self._product is None:
+            self._product = result
+        elif func is Tensor.mul and args[0] is self._product:
+            result = self._tapped.visit("logits", result)
+        return result
+
+
+def _attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, _STATE).attend(module, *args, **kwargs)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+@contextmanager
+def tap_attention(module: Any, role: str, visit: Visit, first: bool) -> Iterator[None]:
+    tapped = getattr(module, _STATE, None) or _TappedAttention(module)
+    setattr(module, _STATE, tapped)
+    module.config = tapped.tapped_config
+    visits = tapped.visits[role]
+    visits.insert(0 if first else len(visits), visit)
+    try:
+        yield
+    finally:
+        visits.remove(visit)
+        if not any(tapped.visits.values()):
+            module.config = tapped.stock_config
+            delattr(module, _STATE)

@@ -1,0 +1,27 @@
+from trainsdc.injectors.families import FAMILIES, Attention, Family, Input, Output, Stream
+
+LLAMA = FAMILIES.add(
+    "llama",
+    Family(
+        modules={
+            "input_norm": Output("input_layernorm"),
+            "q_proj": Output("self_attn.q_proj"),
+            "k_proj": Output("self_attn.k_proj"),
+            "v_proj": Output("self_attn.v_proj"),
+            "q_rope": Attention("query"),
+            "k_rope": Attention("key"),
+            "attn_logits": Attention("logits"),
+            "attn_weights": Attention("weights"),
+            "attn_context": Input("self_attn.o_proj"),
+            "o_proj": Output("self_attn.o_proj"),
+            "attn_residual": Stream("post_attention_layernorm"),
+            "post_attn_norm": Output("post_attention_layernorm"),
+            "gate_proj": Output("mlp.gate_proj"),
+            "up_proj": Output("mlp.up_proj"),
+            "mlp_act": Output("mlp.act_fn"),
+            "mlp_product": Input("mlp.down_proj"),
+            "down_proj": Output("mlp.down_proj"),
+            "block_output": Output(""),
+        },
+    ),
+)

@@ -1,0 +1,48 @@
+"""What a fault does to the tensor that it strikes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainsdc.injectors.registry import Registry
+from trainsdc.injectors.schedule import Strike
+
+
+@dataclass(frozen=True)
+class Change:
+    """New `values` for the elements at `indices`, which count through the tensor in row-major order."""
+
+    indices: np.ndarray
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Fault(ABC):
+    """A subclass's fields are its Hydra options, and its docstring's first line describes it."""
+
+    name: ClassVar[str]
+
+    def check(self, dtype: torch.dtype) -> None:  # noqa: B027
+        """Raises InjectionError if this fault cannot strike a tensor of that type."""
+
+    @abstractmethod
+    def corrupt(self, tensor: Tensor, strike: Strike) -> Change:
+        """Says what to change, with all randomness from `strike`. Leaves `tensor` as it is."""
+
+
+FAULTS: Registry[type[Fault]] = Registry("fault", __name__)
+F = TypeVar("F", bound=type[Fault])
+
+
+def register_fault(fault: F) -> F:
+    FAULTS.add(fault.name, fault)
+    return fault
+
+
+def locate(tensor: Tensor, indices: np.ndarray) -> tuple[Tensor, ...]:
+    """Row-major indices as coordinates on the tensor's device, which hold for any strides."""
+    return tuple(torch.tensor(axis, device=tensor.device) for axis in np.unravel_index(indices, tensor.shape))

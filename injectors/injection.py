@@ -1,0 +1,137 @@
+"""Strikes a model once."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from trainsdc.injectors.bits import raw_bits
+from trainsdc.injectors.errors import InjectionError, unknown
+from trainsdc.injectors.events import Event, describe
+from trainsdc.injectors.faults import FAULTS, Change, Fault, locate
+from trainsdc.injectors.schedule import Placement, Strike
+from trainsdc.injectors.sites import INSIDE_ATTENTION
+from trainsdc.injectors.taps import Taps, recomputing
+
+
+def with_change(tensor: Tensor, change: Change) -> Tensor:
+    """A copy, since autograd shares a gradient between branches. Written as bits, to keep a NaN's payload."""
+    corrupted = tensor.clone()
+    raw_bits(corrupted)[locate(tensor, change.indices)] = raw_bits(change.values)
+    return corrupted
+
+
+class Injection:
+    """A context manager that corrupts the first tensor to pass a site, and lists it in `events`."""
+
+    def __init__(self, taps: Taps, fault: Fault, strike: Strike) -> None:
+        taps.check(strike.site)
+        self.events: list[Event] = []
+        self._taps, self._fault, self._strike = taps, fault, strike
+        self._attached: ExitStack | None = None
+        self._attention_mask: Tensor | None = None
+        self._change: Change | None = None
+        # Autograd numbers its nodes as it makes them, so a range of numbers identifies a forward pass.
+        self._pass_start = 0
+        self._struck_pass: range | None = None
+
+    def __enter__(self) -> Self:
+        if self.events or self._attached is not None:
+            raise InjectionError("An injection strikes once. Call trainsdc.inject again for another.")
+        site = self._strike.site
+        with ExitStack() as stack:
+            # Compiled code would never call hooks that were added after it was compiled.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._taps.write(site, self._write))
+            if site.phase == "forward":
+                stack.enter_context(self._taps.around_forward(self._begin_pass, self._end_pass))
+            if site.module in INSIDE_ATTENTION:
+                stack.enter_context(self._taps.read_attention_inputs(site.layer, self._keep_mask))
+            self._attached = stack.pop_all()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        assert self._attached is not None
+        self._attached.close()
+        self._attached = self._change = self._attention_mask = None
+        if error_type is None and not self.events:
+            raise InjectionError(
+                f"The fault in {self._strike.site} did not fire. Run the forward pass inside the `with` "
+                "block, and for a backward fault the backward pass too, with trainable parameters at or "
+                "before that module."
+            )
+
+    def _write(self, tensor: Tensor) -> Tensor | None:
+        repeat = self._strike.site.phase == "forward" and recomputing()
+        if repeat:
+            if not self._repeats_struck_pass():
+                return None
+        elif self.events or self._attached is None:
+            return None
+        else:
+            self._fault.check(tensor.dtype)
+            self._change = self._fault.corrupt(tensor, self._strike)
+            self.events.append(describe(self._strike, tensor, self._change, self._attention_mask))
+        assert self._change is not None
+        return with_change(tensor, self._change)
+
+    def _keep_mask(self, inputs: dict[str, Any]) -> None:
+        self._attention_mask = inputs.get("attention_mask")
+
+    def _begin_pass(self) -> None:
+        self._pass_start = torch.autograd._get_sequence_nr()
+
+    def _end_pass(self, hidden: Tensor) -> None:
+        if self.events and self._struck_pass is None:
+            # One earlier: a checkpoint around the whole model makes its node just before the pass.
+            self._struck_pass = range(self._pass_start - 1, torch.autograd._get_sequence_nr())
+            if hidden.requires_grad and self._taps.checkpointing:
+                hidden.register_hook(self._require_attached)
+
+    def _repeats_struck_pass(self) -> bool:
+        return torch._C._current_autograd_node()._sequence_nr() in (self._struck_pass or ())
+
+    def _require_attached(self, gradient: Tensor) -> None:
+        if self._attached is None:
+            raise InjectionError(
+                "Activation checkpointing is about to recompute the struck tensor without its fault. "
+                "Call backward() inside the `with` block."
+            )
+
+
+def inject(
+    model: nn.Module,
+    *,
+    module: str,
+    layer: int | str,
+    phase: str = "forward",
+    elements: int | float | str = 10,
+    indices: Sequence[int] | None = None,
+    seed: int = 0,
+    fault: str = "bitflip",
+    **options: Any,
+) -> Injection:
+    """Corrupts one tensor of a transformers model, once, inside a `with` block.
+
+    The arguments mean what the `fault.` keys of a config mean. `options` are the fault's own: `bits` and
+    `bit_pool` for a bit flip. Leaving the block raises InjectionError if the fault did not fire.
+    """
+    taps, kind = Taps(model), FAULTS[fault]
+    known = [field.name for field in fields(kind)]
+    for name in options:
+        if name not in known:
+            raise InjectionError(unknown("option", name, known, f"is not one of {fault}'s"))
+    placement = Placement(
+        module,
+        layer if isinstance(layer, str) else layer.__index__(),
+        phase,
+        str(elements),
+        seed=seed,
+        steps=(0,),
+        indices=None if indices is None else tuple(int(index) for index in indices),
+    )
+    [strike] = placement.strikes(modules=taps.modules, layers=len(taps.blocks), steps=2, ranks=1, microbatches=1)
+    return Injection(taps, kind(**options), strike)

@@ -1,0 +1,152 @@
+"""When and where faults strike. No draw depends on the module, so comparisons are paired."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from trainsdc.injectors.errors import InjectionError
+from trainsdc.injectors.seeds import generator
+from trainsdc.injectors.sites import PHASES, Site
+
+RANDOM = "random"
+
+
+@dataclass(frozen=True)
+class Strike:
+    """One fault in one execution of one tensor."""
+
+    site: Site
+    elements: int | str
+    seed: int = 0
+    step: int = 0
+    rank: int = 0
+    microbatch: int = 0
+    indices: tuple[int, ...] | None = None
+
+    def generator(self, stream: str) -> np.random.Generator:
+        return generator(stream, self.seed, self.step)
+
+    def count(self, size: int) -> int:
+        """How many elements are struck in a tensor of `size` elements."""
+        if self.indices is not None:
+            _check_distinct("indices", self.indices, size, f"{self.site} has {size} elements")
+            return len(self.indices)
+        count = self.elements
+        if isinstance(count, str):
+            count = _round_half_up(Fraction(count.removesuffix("%")) * size / 100)
+        if not 1 <= count <= size:
+            raise InjectionError(
+                f"elements={self.elements} does not fit: {self.site} has {size} elements in a microbatch. "
+                f"Choose 1 to {size}, or a percentage that comes to as many."
+            )
+        return count
+
+    def choose_indices(self, size: int) -> np.ndarray:
+        count = self.count(size)
+        if self.indices is not None:
+            return np.array(self.indices, dtype=np.int64)
+        return self.generator("elements").choice(size, count, replace=False)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how often a run is struck. Steps count from 0 at the shared checkpoint."""
+
+    module: str = "q_proj"
+    layer: int | str = 1
+    phase: str = "forward"
+    elements: int | str = 10
+    rate: float = 0.1
+    rank: int | str = 0
+    seed: int = 0
+    steps: tuple[int, ...] | None = None
+    microbatch: int | None = None
+    indices: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        elements = len(self.indices) if self.indices else parse_elements(self.elements)
+        object.__setattr__(self, "elements", elements)
+        if not 0 < self.rate <= 1:
+            raise InjectionError(
+                f"rate={self.rate:g} is outside (0, 1]. It is the share of steps that are struck, such as "
+                "0.1; for no faults use fault=none."
+            )
+        for key, value in (("layer", self.layer), ("rank", self.rank)):
+            if isinstance(value, str) and value != RANDOM:
+                raise InjectionError(f"{key}={value} is unknown. Give a number, or {RANDOM}.")
+
+    def possible_sites(self, modules: Sequence[str], layers: int) -> list[Site]:
+        return [
+            Site(layer, module, phase)
+            for layer in ([self.layer] if isinstance(self.layer, int) else range(layers))
+            for module in (modules if self.module == RANDOM else [self.module])
+            for phase in (PHASES if self.phase == RANDOM else [self.phase])
+        ]
+
+    def strikes(
+        self, *, modules: Sequence[str], layers: int, steps: int, ranks: int, microbatches: int
+    ) -> list[Strike]:
+        """The run's faults, in order. A step's draws are the same whichever other steps are struck."""
+        for key, value, limit in (("rank", self.rank, ranks), ("microbatch", self.microbatch, microbatches)):
+            if isinstance(value, int) and value not in range(limit):
+                raise InjectionError(f"{key}={value} is out of range. Choose 0 to {limit - 1}.")
+
+        def pick(stream: str, step: int, count: int, given: object = None) -> int:
+            return given if isinstance(given, int) else int(generator(stream, self.seed, step).integers(count))
+
+        return [
+            Strike(
+                Site(
+                    pick("layer", step, layers, self.layer),
+                    modules[pick("module", step, len(modules))] if self.module == RANDOM else self.module,
+                    PHASES[pick("phase", step, len(PHASES))] if self.phase == RANDOM else self.phase,
+                ),
+                self.elements,
+                self.seed,
+                step,
+                pick("rank", step, ranks, self.rank),
+                pick("microbatch", step, microbatches, self.microbatch),
+                self.indices,
+            )
+            for step in self._faulty_steps(steps)
+        ]
+
+    def _faulty_steps(self, steps: int) -> list[int]:
+        if self.steps is not None:
+            reason = "steps count from 0 at the checkpoint, and the last one measures Dfinal"
+            _check_distinct("steps", self.steps, steps - 1, reason)
+            return sorted(self.steps)
+        count = min(steps - 1, max(1, _round_half_up(Fraction(str(self.rate)) * steps)))
+        return sorted(generator("steps", self.seed).permutation(steps - 1)[:count].tolist())
+
+
+def parse_elements(value: object) -> int | str:
+    """A count as an int (10, 1e5) or a share as text ("1%"), in one spelling for each meaning."""
+    number = None
+    text = str(value).strip()
+    if isinstance(value, Real | str) and re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?%?", text):
+        number = float(text.removesuffix("%"))
+    if number and text.endswith("%") and number <= 100:
+        return f"{number:.12g}%"
+    if number and not text.endswith("%") and number.is_integer():
+        return int(number)
+    raise InjectionError(
+        f"elements={value} is not valid. Give a count of at least 1, such as 10 or 1e5, or a share up to "
+        "100%, such as 1%."
+    )
+
+
+def _round_half_up(number: Fraction) -> int:
+    return math.floor(number + Fraction(1, 2))
+
+
+def _check_distinct(key: str, values: tuple[int, ...], limit: int, reason: str) -> None:
+    if not values or len(set(values)) < len(values) or any(value not in range(limit) for value in values):
+        raise InjectionError(
+            f"{key}={list(values)} does not fit: {reason}. List distinct numbers from 0 to {limit - 1}."
+        )

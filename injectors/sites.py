@@ -1,0 +1,41 @@
+"""One vocabulary for the tensors of a transformer block, across architectures."""
+
+from dataclasses import dataclass
+
+MODULES = {
+    "input_norm": "the norm that feeds attention",
+    "q_proj": "the query projection",
+    "k_proj": "the key projection",
+    "v_proj": "the value projection, before grouped heads are repeated",
+    "q_norm": "the norm of each query head",
+    "k_norm": "the norm of each key head",
+    "q_rope": "the rotated queries",
+    "k_rope": "the rotated keys, before grouped heads are repeated",
+    "attn_logits": "the attention scores, scaled, before the mask",
+    "attn_weights": "the attention weights, after the softmax and its cast, before dropout",
+    "attn_context": "the input of o_proj",
+    "o_proj": "the attention output projection",
+    "attn_residual": "the residual stream after the attention write-back",
+    "post_attn_norm": "the norm that feeds the MLP",
+    "gate_proj": "the MLP's gate projection",
+    "up_proj": "the MLP's up projection",
+    "mlp_act": "the MLP's activation",
+    "mlp_product": "the activation times up_proj",
+    "down_proj": "the MLP's down projection",
+    "block_output": "the residual stream after the MLP write-back",
+}
+QK_PATH = ("q_proj", "k_proj", "q_norm", "k_norm", "q_rope", "k_rope")
+INSIDE_ATTENTION = ("attn_logits", "attn_weights")
+PHASES = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Site:
+    """Forward, a module's output. Backward, the gradient of the loss with respect to that output."""
+
+    layer: int
+    module: str
+    phase: str = "forward"
+
+    def __str__(self) -> str:
+        return f"{self.module} (layer {self.layer}, {self.phase})"

@@ -1,0 +1,87 @@
+"""Small models, and ways of looking at them that use none of trainsdc's own code."""
+
+import random
+import sys
+from contextlib import nullcontext
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPE = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "vocab_size": 256,
+}
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SMALL = [
+    "train.checkpoint_step=4",
+    "train.steps=8",
+    "train.clean_runs=3",
+    "train.seq_len=16",
+    "train.batch_size=2",
+    "train.eval_sequences=4",
+    "train.warmup_steps=2",
+    "workers=2",
+]
+TRAINSDC = [sys.executable, "-m", "trainsdc"]
+
+
+def small_model(family="llama", attention="eager", **settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SHAPE | {"use_cache": False} | settings)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).train()
+
+
+def checkpoint_activations(model, reentrant=False):
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+
+
+def tokens(seed=0, rows=2, length=8):
+    return torch.randint(256, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def loss_of(model, batch):
+    return model(input_ids=batch, labels=batch).loss
+
+
+def one_pass(model, batch=None, autocast=None):
+    """The loss, then every gradient."""
+    model.zero_grad()
+    with torch.autocast("cpu", autocast) if autocast else nullcontext():
+        loss = loss_of(model, tokens() if batch is None else batch)
+    loss.backward()
+    return [loss.detach(), *(p.grad.clone() for p in model.parameters())]
+
+
+def bits(tensor):
+    return tensor.detach().contiguous().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def same_bits(these, those):
+    return all(torch.equal(bits(a), bits(b)) for a, b in zip(these, those, strict=True))
+
+
+def flips(clean, struck):
+    """Row-major index -> XOR mask, for the elements that differ."""
+    masks = (bits(clean) ^ bits(struck)).flatten().tolist()
+    return {index: mask % 2 ** (8 * clean.element_size()) for index, mask in enumerate(masks) if mask}
+
+
+def is_untouched(model):
+    return all(
+        not module._forward_hooks
+        and not module._forward_pre_hooks
+        and getattr(module, "config", model.config) is model.config
+        for module in model.modules()
+    )
+
+
+def sample_documents(count=120, seed=0):
+    rng = random.Random(seed)
+    words = "the a nation people law peace trade year union state will shall and of to in café".split()  # noqa: SIM905
+    return [f"Document {number}: " + " ".join(rng.choices(words, k=40)) + "." for number in range(count)]
