@@ -1,0 +1,93 @@
+"""The columns of the three tables."""
+
+import pyarrow as pa
+
+# The order of a forward pass, for tables and plots. A test holds it to the injectors' own list.
+MODULE_ORDER = (
+    *("input_norm", "q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "q_rope", "k_rope", "attn_logits"),
+    *("attn_weights", "attn_context", "o_proj", "attn_residual", "post_attn_norm", "gate_proj", "up_proj"),
+    *("mlp_act", "mlp_product", "down_proj", "block_output"),
+)
+
+# Result column -> the config key that it reports.
+SETTINGS = {
+    "model": "model.name",
+    "fault": "fault.name",
+    "module": "fault.module",
+    "layer": "fault.layer",
+    "phase": "fault.phase",
+    "bits": "fault.bits",
+    "bit_pool": "fault.bit_pool",
+    "elements": "fault.elements",
+    "rate": "fault.rate",
+    "rank": "fault.rank",
+    "fault_seed": "fault.seed",
+    "train_seed": "train.seed",
+    "precision": "train.precision",
+    "on_nonfinite": "train.on_nonfinite",
+}
+MEASURES = (
+    "d_max",
+    "d_final",
+    "e_max",
+    "e_final",
+    "d_max_norm",
+    "d_final_norm",
+    "d_max_after",
+    "ppl",
+    "delta_ppl",
+    "top1",
+    "weight_l2",
+    "seconds",
+)
+COUNTS = ("events", "nonfinite_steps", "skipped_steps", "replays", "detected", "masked", "false_alarms")
+RESULT_COLUMNS = (
+    "run_id",
+    "baseline_id",
+    *SETTINGS,
+    "protection",
+    "status",
+    *MEASURES,
+    *COUNTS,
+    "saturated",
+    "norm_note",
+    "error",
+)
+
+STEP_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "global_step": pa.int64(),
+        "loss": pa.float64(),
+        "rank_losses": pa.list_(pa.float64()),
+        "grad_norm": pa.float64(),
+        "lr": pa.float64(),
+        "skipped": pa.bool_(),
+        "faulty": pa.bool_(),
+        "replays": pa.int64(),
+        "seconds": pa.float64(),
+    }
+)
+EVENT_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "rank": pa.int64(),
+        "microbatch": pa.int64(),
+        "layer": pa.int64(),
+        "module": pa.string(),
+        "phase": pa.string(),
+        "dtype": pa.string(),
+        "shape": pa.list_(pa.int64()),
+        "elements": pa.int64(),
+        "max_abs_change": pa.float64(),
+        "relative_change": pa.float64(),
+        "nonfinite_elements": pa.int64(),
+        "hits_under_mask": pa.int64(),
+        "detected": pa.bool_(),
+        "masked": pa.bool_(),
+        "indices": pa.list_(pa.int64()),
+        "masks": pa.list_(pa.int64()),
+        "before": pa.list_(pa.float64()),
+        "after": pa.list_(pa.float64()),
+    }
+)

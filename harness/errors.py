@@ -1,0 +1,52 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainsdc.injectors.errors import InjectionError
+
+
+class ConfigError(ValueError):
+    """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot give a result to be trusted, for a reason that the message explains."""
+
+
+@contextmanager
+def under_key(prefix: str) -> Iterator[None]:
+    """An injector's message starts with a bare key, such as `bits=`; this gives it its config path."""
+    try:
+        yield
+    except InjectionError as error:
+        raise ConfigError(f"{prefix}{error}") from None
+
+
+def brief(error: BaseException) -> str:
+    """A library's error as one short line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return (text if len(text) <= 300 else f"{text[:300]}...").rstrip(".")
+
+
+class Problems:
+    """Gathers the errors of a whole sweep, so that a user can fix them all at once."""
+
+    SHOWN = 20
+
+    def __init__(self) -> None:
+        self._messages: dict[str, None] = {}
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self._messages[str(error)] = None
+
+    def raise_any(self) -> None:
+        messages = list(self._messages)
+        if len(messages) == 1:
+            raise ConfigError(messages[0])
+        if messages:
+            more = [f"and {len(messages) - self.SHOWN} more."] if len(messages) > self.SHOWN else []
+            lines = [f"{len(messages)} problems, so nothing was run:", *messages[: self.SHOWN], *more]
+            raise ConfigError("\n- ".join(lines))

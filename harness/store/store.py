@@ -1,0 +1,131 @@
+import fcntl
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainsdc.analysis.records import (
+    MARKER,
+    RECORD,
+    DamagedFileError,
+    Record,
+    StoreError,
+    file_digest,
+    read_document,
+    read_record,
+)
+from trainsdc.store.atomic import PARTIAL, replacing, write_document
+
+log = logging.getLogger(__name__)
+
+
+class Draft:
+    """A record being written. It counts for nothing until `finish`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, str] = {}
+
+    @contextmanager
+    def file(self, name: str) -> Iterator[Path]:
+        with replacing(self._folder / name) as temporary:
+            yield temporary
+            self._files[name] = file_digest(temporary)
+
+    def table(self, name: str, rows: Sequence[dict[str, Any]], schema: pa.Schema) -> None:
+        with self.file(name) as path:
+            pq.write_table(pa.Table.from_pylist(rows, schema), path)
+
+    def finish(self, content: dict[str, Any]) -> None:
+        write_document(self._folder / RECORD, {**content, "files": self._files})
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The folder of one record, which one process at a time may build."""
+
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    def find(self, whole: bool = True, name_damage: bool = False) -> Record | None:
+        """The record, if it is finished and undamaged. Unless `whole`, large files go unchecked."""
+        try:
+            record = read_record(self.folder)
+            if record:
+                record.verify(record.files if whole else record.tables)
+        except DamagedFileError as damage:
+            if name_damage:
+                log.warning("%s, and will be rebuilt.", damage)
+            return None
+        return record
+
+    def open(self) -> Record:
+        record = read_record(self.folder)
+        if record is None:
+            raise DamagedFileError(self.folder / RECORD, "it is missing")
+        return record
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Waits for any other builder. The system frees the lock of a process that dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def busy(self) -> bool:
+        try:
+            with (self.folder / ".lock").open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def draft(self) -> Draft:
+        """Starts the record afresh. Call it with the lock held."""
+        (self.folder / RECORD).unlink(missing_ok=True)
+        for leftover in self.folder.glob(f".*{PARTIAL}"):
+            if ".json." not in leftover.name:  # Other commands write requests without the lock.
+                leftover.unlink(missing_ok=True)
+        return Draft(self.folder)
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def slot(self, kind: str, record_id: str) -> Slot:
+        return Slot(self.root / kind / record_id)
+
+    def create(self) -> None:
+        """Makes the store if need be, and proves that it can be written."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.root).close()
+            self.ensure_document(self.root / MARKER, {})
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise StoreError(
+                f"store={self.root} cannot be written ({reason}). Choose a folder that you can write to."
+            ) from None
+
+    @staticmethod
+    def ensure_document(path: Path, content: dict[str, Any]) -> None:
+        """Writes the document, unless a whole one is there."""
+        try:
+            if read_document(path) is not None:
+                return
+        except DamagedFileError as damage:
+            log.warning("%s, and will be rebuilt.", damage)
+        write_document(path, content)
