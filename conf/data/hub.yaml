@@ -1,0 +1,2 @@
+# A streamed data set: data.path= a hub id or a data set folder.
+source: hub

@@ -1,0 +1,2 @@
+# Only the store is written.
+name: none

@@ -1,0 +1,2 @@
+# Also sends each finished run to Weights & Biases.
+name: wandb

@@ -1,0 +1,14 @@
+# The shape of Qwen3-0.6B, with random weights.
+name: qwen3_0_6b
+family: qwen3
+config:
+  num_hidden_layers: 28
+  hidden_size: 1024
+  intermediate_size: 3072
+  num_attention_heads: 16
+  num_key_value_heads: 8
+  head_dim: 128
+  vocab_size: 151936
+  tie_word_embeddings: true
+  max_position_embeddings: 40960
+  rope_parameters: {rope_type: default, rope_theta: 1000000.0}

@@ -1,0 +1,13 @@
+# `trainsdc run --cfg` prints every key with its value.
+defaults:
+  - schema_defaults  # from trainsdc.config.schema
+  - _self_
+  - data: sotu
+  - model: tiny_llama
+  - fault: bitflip
+  - protection: none
+  - logger: none
+  - experiment: null
+
+store: results
+workers: null

@@ -1,0 +1,127 @@
+"""A command line, through Hydra, into the config of each run."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainsdc.config.groups import GROUPS, check_user_folder, options, register_options
+from trainsdc.config.overrides import parse_override, product, values_of
+from trainsdc.config.parse import parse_config
+from trainsdc.config.schema import RunConfig
+from trainsdc.errors import ConfigError, Problems, brief
+from trainsdc.injectors.errors import unknown
+
+Axes = dict[str, list[str]]
+
+
+def compose_runs(
+    arguments: Sequence[str],
+    multirun: bool = False,
+    config_dir: Path | None = None,
+    config_name: str | None = None,
+    problems: Problems | None = None,
+) -> list[RunConfig]:
+    """Every run that the arguments ask for. Bad runs go to `problems`, or raise together without it."""
+    register_options()
+    composer = _Composer(config_dir, config_name)
+    found = problems or Problems()
+    configs = []
+    with initialize_config_module("trainsdc.conf", version_base="1.3"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*missing `_self_`")
+        points = composer.points(composer.axes(arguments))
+        if len(points) > 1 and not multirun:
+            raise ConfigError(f"These settings make a sweep of {len(points)} runs. Add -m to run a sweep.")
+        for point in points:
+            with found.collecting():
+                configs.append(parse_config(composer.values(point)))
+    if problems is None:
+        found.raise_any()
+    return configs
+
+
+class _Composer:
+    def __init__(self, folder: Path | None, name: str | None) -> None:
+        self._folder = folder
+        self._primary = "trainsdc"
+        self._searchpath = []
+        if name:
+            file = (folder or Path()) / f"{name.removesuffix('.yaml')}.yaml"
+            if not file.is_file():
+                raise ConfigError(f"--config-name {name}: there is no file {file}.")
+            self._folder, self._primary = folder or file.parent, "with_user_config"
+            layers = ["trainsdc", f"{file.relative_to(self._folder).with_suffix('')}@_global_", "_self_"]
+            ConfigStore.instance().store(self._primary, {"defaults": layers})
+        if self._folder:
+            check_user_folder(self._folder)
+            location = QuotedString(f"file://{self._folder.resolve()}", Quote.single).with_quotes()
+            self._searchpath = [f"hydra.searchpath=[{location}]"]
+
+    def axes(self, arguments: Sequence[str]) -> Axes:
+        """Each key's values. A key given twice keeps the last, as in Hydra."""
+        axes = {}
+        for argument in arguments:
+            override = parse_override(argument)
+            key = override.key_or_group
+            if override.is_delete() or override.is_hydra_override():
+                raise ConfigError(f"{argument} is not supported. Set a key to a value, or to null.")
+            choices = options(key, self._folder) if key in GROUPS else []
+            axes[key] = values_of(override, choices)
+            for value in axes[key] if key in GROUPS else ():
+                for name in value.strip("[]").split(",") if key == "protection" else [value]:
+                    if name not in choices:
+                        raise ConfigError(unknown(key, name, choices))
+        return axes
+
+    def points(self, given: Axes) -> list[dict[str, str]]:
+        """The union of each experiment's grids, in which the command line's keys replace the file's."""
+        points: dict[object, dict[str, str]] = {}
+        for chosen in product({key: given[key] for key in given if key == "experiment"}):
+            fixed = given | {key: [value] for key, value in chosen.items()}
+            for grid in self._grids({key: values[0] for key, values in fixed.items()}):
+                axes = self.axes([f"{key}={_spelled(value)}" for key, value in grid.items()])
+                points |= {tuple(sorted(point.items())): point for point in product(axes | fixed)}
+        return list(points.values())
+
+    def values(self, point: dict[str, str]) -> dict[str, Any]:
+        values = self._resolve(self._compose(point))
+        values.pop("sweep", None)
+        return values
+
+    def _grids(self, point: dict[str, str]) -> list[dict[str, Any]]:
+        config = self._compose(point, with_hydra=True)
+        shared = self._resolve(config.hydra.sweeper.params or OmegaConf.create())
+        grids = self._resolve(OmegaConf.masked_copy(config, "sweep")).get("sweep") or [{}]
+        if not isinstance(grids, list) or not all(isinstance(grid, dict) for grid in grids):
+            raise ConfigError(f"sweep={grids} is not valid. Give a list of grids, each of `KEY: VALUES` lines.")
+        return [shared | grid for grid in grids]
+
+    def _compose(self, point: dict[str, str], with_hydra: bool = False) -> Any:
+        # With ++, Hydra accepts any key, and the schema gives the one message for a mistyped one.
+        overrides = [f"{'' if key in GROUPS else '++'}{key}={value}" for key, value in point.items()]
+        try:
+            return compose(self._primary, [*self._searchpath, *overrides], return_hydra_config=with_hydra)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            raise ConfigError(f"The config cannot be composed: {brief(error)}.") from None
+
+    @staticmethod
+    def _resolve(config: Any) -> dict[str, Any]:
+        try:
+            return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"{error.full_key} has no value: {str(error).splitlines()[0]}.") from None
+
+
+def _spelled(value: Any) -> str:
+    """A YAML value in override syntax."""
+    if isinstance(value, list):
+        return f"[{','.join(_spelled(item) for item in value)}]"
+    return "null" if value is None else str(value)

@@ -1,0 +1,63 @@
+"""Hydra's override and sweep syntax."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from trainsdc.errors import ConfigError
+
+MAX_RUNS = 20_000
+
+# A value of these that Hydra's grammar cannot read, such as "notes (1).txt", is taken as plain text.
+_TEXT_KEYS = {"data.path", "data.column", "data.tokenizer", "model.path", "logger.project", "logger.group"}
+_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")
+
+
+def parse_override(argument: str) -> Override:
+    key, equals, value = argument.partition("=")
+    if not equals and not key.startswith("~"):
+        raise ConfigError(f"{argument} is not a setting. Write KEY=VALUE, such as fault.module=q_proj.")
+    if _THOUSANDS.fullmatch(value):
+        raise ConfigError(
+            f"{argument} would sweep over {value.replace(',', ' and ')}. Write {key}={value.replace(',', '')}."
+        )
+    parser = OverridesParser.create()
+    as_text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    if key == "store" and value[:1] not in "'\"":
+        return parser.parse_override(as_text)
+    try:
+        return parser.parse_overrides([argument])[0]
+    except HydraException as error:
+        if key in _TEXT_KEYS:
+            return parser.parse_override(as_text)
+        raise ConfigError(
+            f"{argument} is not in Hydra's syntax ({str(error).splitlines()[0]}). Write a list as [1,2] and a "
+            "sweep as 1,2 or range(1,3), and put quotes around other text."
+        ) from None
+
+
+def values_of(override: Override, options: Sequence[str]) -> list[str]:
+    """The values that one override stands for. `options` are what a glob() chooses among."""
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if not override.is_discrete_sweep():
+        raise ConfigError(f"{override.input_line} is not a list of values. Use a,b,c or range(start,stop,step).")
+    value = override.value()
+    found: Iterable[str] = (
+        value.filter(list(options)) if hasattr(value, "filter") else override.sweep_string_iterator()  # type: ignore[union-attr]
+    )
+    values = list(itertools.islice(found, MAX_RUNS + 1))
+    if not values:
+        raise ConfigError(f"{override.input_line} sweeps over no values.")
+    return values
+
+
+def product(axes: dict[str, list[str]]) -> list[dict[str, str]]:
+    if math.prod(len(values) for values in axes.values()) > MAX_RUNS:
+        raise ConfigError(f"This sweep has more than {MAX_RUNS:,} runs. Split it; the parts can share a store.")
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]

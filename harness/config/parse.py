@@ -1,0 +1,81 @@
+"""One composed config, as plain values, into a RunConfig."""
+
+import codecs
+from typing import Any
+
+from trainsdc.config.fields import build, check_keys, convert, field_names, hints
+from trainsdc.config.schema import DataConfig, FaultConfig, LoggerConfig, ModelConfig, RunConfig, TrainConfig
+from trainsdc.errors import ConfigError, under_key
+from trainsdc.injectors.faults import FAULTS
+from trainsdc.injectors.schedule import Placement
+
+
+def parse_config(values: dict[str, Any]) -> RunConfig:
+    check_keys(values, [*field_names(RunConfig), "protection"], "")
+    check_keys(values.get("protection", {}), [], "protection.")
+
+    def section(name: str) -> dict[str, Any]:
+        found = values.get(name, {})
+        if not isinstance(found, dict):
+            raise ConfigError(
+                f"{name}={found} is not valid: {name} holds settings. In a YAML file, choose an option with "
+                f"`- override /{name}: {found}` under `defaults:`."
+            )
+        return found
+
+    config = RunConfig(
+        model=build(ModelConfig, section("model"), "model."),
+        data=build(DataConfig, section("data"), "data."),
+        train=build(TrainConfig, section("train"), "train."),
+        fault=_parse_fault(section("fault")),
+        logger=build(LoggerConfig, section("logger"), "logger."),
+        **{key: convert(values[key], hints(RunConfig)[key], key) for key in ("store", "workers") if key in values},
+    )
+    _check_model(config.model)
+    _check_data(config.data)
+    _check_train(config.train)
+    if not config.store.strip():
+        raise ConfigError("store= is empty. Name a folder for the results.")
+    return config
+
+
+def _parse_fault(values: dict[str, Any]) -> FaultConfig | None:
+    options = dict(values)
+    name = options.pop("name", "none")
+    shared = field_names(Placement)
+    if name == "none":
+        # The keys are allowed and ignored, so that `fault=none,bitflip` sweeps with them.
+        check_keys(options, [*shared, *(key for f in FAULTS.all().values() for key in field_names(f))], "fault.")
+        return None
+    with under_key(""):
+        kind = FAULTS[name]
+    check_keys(options, [*shared, *field_names(kind)], "fault.")
+    placement = {key: options.pop(key) for key in shared if key in options}
+    return FaultConfig(build(kind, options, "fault."), build(Placement, placement, "fault."))
+
+
+def _check_model(model: ModelConfig) -> None:
+    if model.path and model.family:
+        raise ConfigError(f"model.path={model.path} needs model=pretrained; {model.name} has random weights.")
+    if not model.path and not model.family:
+        raise ConfigError(f"model={model.name} needs model.path=, a hub id or a folder.")
+
+
+def _check_data(data: DataConfig) -> None:
+    if data.source == "sotu" and data.path:
+        raise ConfigError(f"data.path={data.path} needs data=files or data=hub.")
+    if data.source != "sotu" and not data.path:
+        wanted = "a file, a folder or a glob" if data.source == "files" else "a data set's id or folder"
+        raise ConfigError(f"data={data.source} needs data.path=, {wanted}.")
+    try:
+        "".encode(codecs.lookup(data.encoding).name)
+    except LookupError:
+        raise ConfigError(f"data.encoding={data.encoding} is unknown. Try utf-8, cp1252 or latin-1.") from None
+
+
+def _check_train(train: TrainConfig) -> None:
+    if train.schedule_steps < train.last_step:
+        raise ConfigError(
+            f"train.total_steps={train.total_steps} ends the schedule before the run. Give at least "
+            f"{train.last_step}, which is train.checkpoint_step plus train.steps."
+        )

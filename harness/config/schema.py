@@ -1,0 +1,123 @@
+"""Every setting, with its default and its range. docs/configuration.md describes them."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal
+
+from trainsdc.config.fields import Range
+from trainsdc.injectors.faults import Fault
+from trainsdc.injectors.schedule import Placement
+
+Count = Annotated[int, Range(at_least=1)]
+Natural = Annotated[int, Range(at_least=0)]
+Positive = Annotated[float, Range(above=0)]
+Beta = Annotated[float, Range(at_least=0, below=1)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = "custom"
+    family: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    path: str | None = None
+    revision: str | None = None
+    optimizer_state: str = "auto"
+    attention: Literal["eager", "fused"] = "eager"
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: Literal["sotu", "files", "hub"] = "sotu"
+    path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    column: str = "text"
+    encoding: str = "utf-8"
+    document: Literal["auto", "file", "paragraph", "line"] = "auto"
+    tokenizer: str = "auto"
+    tokenizer_revision: str | None = None
+    held_out: Annotated[float, Range(above=0, at_most=0.5)] = 0.05
+    max_tokens: Count | None = None
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    checkpoint_step: Natural = 300
+    steps: Annotated[int, Range(at_least=2)] = 100
+    clean_runs: Annotated[int, Range(at_least=2)] = 5
+    ranks: Count = 4
+    microbatches: Count = 1
+    batch_size: Count = 3
+    seq_len: Count = 64
+    eval_sequences: Count = 96
+    seed: Natural = 0
+    precision: Literal["fp32", "bf16", "bf16_emulated", "fp16"] = "bf16_emulated"
+    device: Literal["cpu", "cuda"] = "cpu"
+    threads: Count = 1
+    activation_checkpointing: bool = False
+    on_nonfinite: Literal["skip", "propagate"] = "skip"
+    keep_weights: bool = False
+    lr: Positive = 3e-3
+    warmup_steps: Natural = 30
+    total_steps: Count | None = None
+    final_lr_ratio: Annotated[float, Range(at_least=0, at_most=1)] = 0.1
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: Positive = 1e-8
+    weight_decay: Annotated[float, Range(at_least=0)] = 0.1
+    clip: Positive | None = 1.0
+
+    @property
+    def last_step(self) -> int:
+        return self.checkpoint_step + self.steps
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.total_steps or self.last_step
+
+    @property
+    def sequences_per_step(self) -> int:
+        return self.ranks * self.microbatches * self.batch_size
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.sequences_per_step * self.seq_len
+
+
+@dataclass(frozen=True)
+class FaultConfig:
+    kind: Fault
+    placement: Placement
+
+    def as_dict(self) -> dict[str, Any]:
+        rate = None if self.placement.steps else self.placement.rate
+        return {"name": self.kind.name, **asdict(self.placement), **asdict(self.kind), "rate": rate}
+
+
+@dataclass(frozen=True)
+class LoggerConfig:
+    name: Literal["none", "wandb"] = "none"
+    project: str = "trainsdc"
+    entity: str | None = None
+    group: str | None = None
+    mode: Literal["online", "offline"] | None = None
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    fault: FaultConfig | None = None
+    logger: LoggerConfig = LoggerConfig()
+    store: str = "results"
+    workers: Count | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """What is stored with a run: all but where and how it was launched."""
+        return {
+            "model": asdict(self.model),
+            "data": asdict(self.data),
+            "train": asdict(self.train),
+            "fault": self.fault.as_dict() if self.fault else {"name": "none"},
+        }

@@ -1,0 +1,1 @@
+"""The one training step, and the model, arithmetic and optimizer around it."""

@@ -1,0 +1,89 @@
+"""Stock transformers models, from a config or from pretrained weights."""
+
+import copy
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trainsdc.config.fields import check_keys
+from trainsdc.config.schema import ModelConfig, TrainConfig
+from trainsdc.errors import ConfigError, brief
+from trainsdc.injectors.errors import unknown
+from trainsdc.injectors.families import FAMILIES
+from trainsdc.injectors.seeds import derive_seed
+from trainsdc.training.precision import arithmetic
+
+_ATTENTION = {"eager": "eager", "fused": "sdpa"}
+
+
+def architecture(model: ModelConfig) -> Any:
+    """The transformers config, with `model.config` applied."""
+    if model.family and model.family not in FAMILIES.all():
+        raise ConfigError(unknown("model.family", model.family, FAMILIES.all(), "is not supported"))
+    try:
+        if model.path:
+            base = AutoConfig.from_pretrained(model.path, revision=model.revision, trust_remote_code=False)
+        else:
+            base = AutoConfig.for_model(model.family)
+        check_keys(model.config, sorted(base.to_dict()), "model.config.")
+        settings = (base.to_dict() if model.path else {}) | copy.deepcopy(model.config)
+        return type(base).from_dict(settings | {"use_cache": False})
+    except ConfigError:
+        raise
+    except Exception as error:  # transformers and its validators raise many types.
+        source = f"model.path={model.path}" if model.path else f"model.config of {model.name}"
+        raise ConfigError(f"{source} is not a valid model: {brief(error)}.") from None
+
+
+def random_model(model: ModelConfig) -> Any:
+    return AutoModelForCausalLM.from_config(
+        architecture(model),
+        attn_implementation=_ATTENTION[model.attention],
+        dtype=torch.float32,
+        trust_remote_code=False,
+    )
+
+
+def pretrained_model(model: ModelConfig) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        loaded, report = AutoModelForCausalLM.from_pretrained(
+            model.path,
+            revision=model.revision,
+            config=architecture(model),
+            attn_implementation=_ATTENTION[model.attention],
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise ConfigError(f"model.path={model.path} cannot be loaded from safetensors: {brief(error)}.") from None
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(
+            f"model.path={model.path} lacks {len(missing)} of the model's tensors, such as {missing[0]}, which "
+            "would start random. Give the whole checkpoint of a causal language model."
+        )
+    for parameter in loaded.parameters():
+        parameter.data = parameter.data.clone()  # Out of the mapped file, whose alignment can change bits.
+    return loaded
+
+
+def build_model(model: ModelConfig, train: TrainConfig, pretrained: bool) -> Any:
+    """In training mode, on the run's device. Random weights are drawn on the CPU, the same everywhere."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed("weights", train.seed))
+        built = pretrained_model(model) if pretrained else random_model(model)
+    if train.activation_checkpointing:
+        # The second name is the only one in older versions of transformers.
+        enable = getattr(built, "activation_checkpointing_enable", None) or built.gradient_checkpointing_enable
+        enable(
+            {
+                "use_reentrant": False,
+                "context_fn": lambda: (nullcontext(), arithmetic(train.precision, train.device)),
+            }
+        )
+    return built.to(train.device).train()

@@ -1,0 +1,47 @@
+"""The four precisions. Weights stay in fp32 under all of them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+LOW_TYPES = {"bf16": torch.bfloat16, "bf16_emulated": torch.bfloat16, "fp16": torch.float16}
+
+_MULTIPLIES = frozenset(
+    {
+        nn.functional.linear,
+        nn.functional.scaled_dot_product_attention,
+        torch.addmm,
+        torch.bmm,
+        torch.matmul,
+        Tensor.matmul,
+    }
+)
+
+
+class Emulation(TorchFunctionMode):
+    """Rounds operands and results around an fp32 multiply, as a tensor core does.
+
+    Autograd rounds the gradients at the same places, so every tensor has the type it has under autocast.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _MULTIPLIES:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        operands = [x.to(self._dtype).float() if isinstance(x, Tensor) else x for x in args]
+        return func(*operands, **(kwargs or {})).to(self._dtype)
+
+
+def arithmetic(precision: str, device: str) -> AbstractContextManager[Any]:
+    """The context for a forward pass."""
+    if precision == "fp32":
+        return nullcontext()
+    if precision == "bf16_emulated":
+        return Emulation(LOW_TYPES[precision])
+    return torch.autocast(device, LOW_TYPES[precision])
