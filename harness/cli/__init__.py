@@ -1,0 +1,1 @@
+"""The `trainsdc` command. Data goes to stdout; progress and messages go to stderr."""

@@ -1,0 +1,52 @@
+from argparse import Namespace
+from importlib.resources import files
+from pathlib import Path
+
+from trainsdc.cli.output import print_rows
+
+
+def execute(args: Namespace) -> int:
+    rows = {
+        "modules": _modules,
+        "models": lambda: _packaged("model"),
+        "faults": _faults,
+        "protections": _protections,
+        "experiments": lambda: _packaged("experiment"),
+    }[args.what]()
+    print_rows(rows, list(rows[0]))
+    return 0
+
+
+def _modules() -> list[dict[str, str]]:
+    from trainsdc.injectors.families import FAMILIES
+    from trainsdc.injectors.sites import MODULES
+
+    rows = []
+    for name, description in MODULES.items():
+        having = [family for family, layout in FAMILIES.all().items() if name in layout.modules]
+        families = "all" if len(having) == len(FAMILIES.all()) else ", ".join(having)
+        rows.append({"name": name, "tensor": description, "families": families})
+    return rows
+
+
+def _packaged(group: str) -> list[dict[str, str]]:
+    """Each file's first comment describes it."""
+    rows = []
+    for path in sorted(Path(str(files("trainsdc.conf")), group).glob("*.yaml")):
+        comments = [line[2:] for line in path.read_text().splitlines() if line.startswith("# ") and "@" not in line]
+        rows.append({"name": path.stem, "description": comments[0]})
+    return rows
+
+
+def _faults() -> list[dict[str, str]]:
+    from trainsdc.injectors.faults import FAULTS
+
+    return [{"name": "none", "description": "No fault: the run equals its twin."}, *_registered(FAULTS.all())]
+
+
+def _protections() -> list[dict[str, str]]:
+    return [{"name": "none", "description": "No protection."}]
+
+
+def _registered(classes: dict[str, type]) -> list[dict[str, str]]:
+    return [{"name": name, "description": (cls.__doc__ or "").split("\n")[0]} for name, cls in classes.items()]

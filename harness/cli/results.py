@@ -1,0 +1,56 @@
+import sys
+from argparse import Namespace
+from typing import Any
+
+import pandas as pd
+
+from trainsdc.analysis.grouping import varying_settings
+from trainsdc.analysis.loading import load_results
+from trainsdc.cli.output import plain_rows, print_rows
+
+_HEADINGS = {"d_max_norm": "Dmax/Emax", "d_final_norm": "Dfinal/Efinal", "d_max": "Dmax", "d_final": "Dfinal"}
+
+
+def execute(args: Namespace) -> int:
+    results = load_results(args.store)
+    print_results(results, args.format)
+    if args.plot:
+        from trainsdc.analysis.plots import save_figure
+        from trainsdc.analysis.plots.modules import plot_modules
+
+        save_figure(plot_modules(results), args.plot)
+        print(f"Saved {args.plot}", file=sys.stderr)
+    return 0
+
+
+def print_results(results: pd.DataFrame, form: str) -> None:
+    rows = plain_rows(results)
+    if form != "table":
+        return print_rows(rows, list(results.columns), form)
+    if results.empty:
+        return print("No runs yet. Start one with `trainsdc run`.", file=sys.stderr)
+    baselines = results.dropna(subset="e_max").drop_duplicates("baseline_id")
+    settings = dict.fromkeys(["module", "layer", "phase", "elements", *varying_settings(results)])
+    shown = [row | {_HEADINGS[key]: row[key] for key in _HEADINGS} | {"notes": _notes(row)} for row in rows]
+    ids = ["run_id", "baseline_id"] if len(baselines) > 1 else ["run_id"]
+    print_rows(shown, [*ids, *settings, "status", *_HEADINGS.values(), "notes"])
+    print()
+    for _, baseline in baselines.iterrows():
+        print(
+            f"Baseline {baseline['baseline_id']} ({baseline['precision']}, {baseline['train.clean_runs']} clean "
+            f"runs): Emax {baseline['e_max']:.3g}, Efinal {baseline['e_final']:.3g}"
+        )
+    if len(baselines):
+        print("A ratio beyond +-1 is outside all that the clean runs showed. With 5 clean runs, a sixth would")
+        print("land outside Efinal 13.5% of the time, so compare medians over several values of fault.seed.")
+
+
+def _notes(row: dict[str, Any]) -> str:
+    notes = [
+        row["saturated"] and "saturated",
+        row["skipped_steps"] and f"{row['skipped_steps']} skipped",
+        row["nonfinite_steps"] and f"{row['nonfinite_steps']} non-finite",
+        row["norm_note"],
+        row["error"],
+    ]
+    return "; ".join(note for note in notes if note)

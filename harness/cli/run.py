@@ -1,0 +1,67 @@
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from dataclasses import asdict
+
+import yaml
+
+from trainsdc.analysis.loading import load_results
+from trainsdc.cli.progress import ProgressBar
+from trainsdc.cli.results import print_results
+from trainsdc.config.compose import compose_runs
+from trainsdc.errors import Problems
+from trainsdc.runs.identity import Run
+from trainsdc.runs.inputs import Pinner
+from trainsdc.runs.inventory import Inventory
+from trainsdc.runs.requests import identify, record_requests
+from trainsdc.runs.tracking import track
+from trainsdc.runs.workers import Failure
+
+
+def execute(args: Namespace) -> int:
+    problems, pinner, inventory = Problems(), Pinner(), Inventory(name_damage=True)
+    configs = compose_runs(args.overrides, args.multirun, args.config_dir, args.config_name, problems)
+    if args.cfg:
+        problems.raise_any()
+        print(
+            yaml.safe_dump_all([asdict(config) | config.as_dict() for config in configs], sort_keys=False),
+            end="",
+        )
+        return 0
+    runs = identify(configs, pinner, problems)
+    if args.dry_run:
+        from trainsdc.cli.dry_run import print_plan
+
+        print_plan(runs, inventory, problems, args.format)
+        return 0
+    failures = finish(runs, pinner, inventory, problems)
+    print_results(load_results(runs[0].store.root, [run.result.id for run in runs]), args.format)
+    track(runs)
+    _print_failures(failures)
+    return 1 if failures else 0
+
+
+def finish(runs: list[Run], pinner: Pinner, inventory: Inventory, problems: Problems) -> dict[str, Failure]:
+    unfinished = [run for run in runs if not inventory.is_finished(run)]
+    if not unfinished:
+        problems.raise_any()
+        runs[0].store.create()
+        record_requests(runs)
+        print(f"Nothing to train: {runs[0].store.root} has all {len(runs)} run(s).", file=sys.stderr)
+        return {}
+    from trainsdc.runs.sweep import Sweep  # Imports transformers, which a finished sweep need not wait for.
+
+    sweep = Sweep(unfinished, inventory, problems)
+    runs[0].store.create()
+    with ProgressBar() as progress:
+        sweep.prepare(pinner, progress)
+        record_requests(runs)
+        return sweep.execute(progress)
+
+
+def _print_failures(failures: dict[str, Failure]) -> None:
+    by_cause = defaultdict(list)
+    for label, failure in failures.items():
+        by_cause[failure.error].append(label)
+    for cause, labels in by_cause.items():
+        print(f"error: {cause}", *(f"  failed: {label}" for label in labels), sep="\n", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""From checked configs to stored results: identify, validate, plan, and execute on workers."""

@@ -1,0 +1,45 @@
+"""Estimates of what a run takes, from its survey."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from trainsdc.config.schema import TrainConfig
+from trainsdc.training.survey import Survey
+
+_PROCESS_BYTES = 400e6
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    step_flops: float
+    memory_bytes: float
+
+
+def estimate(survey: Survey, train: TrainConfig) -> Cost:
+    shape = survey.taps.decoder.config
+    parameters = sum(p.numel() for p in survey.model.parameters())
+    logits = shape.vocab_size * train.batch_size * train.seq_len
+    # A multiply costs 2 FLOPs for each weight and token forward, and 4 backward. Attention has two more.
+    weights = sum(p.numel() for block in survey.taps.blocks for p in block.parameters() if p.ndim >= 2)
+    contexts = sum(t.shape[-1] for (_, module), t in survey.tensors.items() if module == "attn_context")
+    per_token = 6 * (weights + shape.vocab_size * shape.hidden_size + 2 * contexts * train.seq_len)
+    activations = sum(tensor.numel() for tensor in survey.tensors.values())
+    if train.activation_checkpointing:
+        activations = 2 * activations // len(survey.taps.blocks)
+    # In fp32: weights, their rounded copy, two gradients, two moments, and room to load a checkpoint.
+    memory = _PROCESS_BYTES + 4 * (8 * parameters + 1.5 * activations + 4 * logits)
+    return Cost(parameters, per_token * train.tokens_per_step, memory)
+
+
+def affordable_workers(threads: int, memory_bytes: float) -> int:
+    """As many as the cores and the memory that this process may use have room for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and limit.read_text().strip().isdigit():
+        free = min(free, int(limit.read_text()))
+    return max(1, min(cores // threads, int(free // memory_bytes)))

@@ -1,0 +1,103 @@
+"""Ids. Each hashes what affects its record's numbers and nothing else, so that records are shared."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainsdc.analysis.records import value_digest
+from trainsdc.config.schema import RunConfig
+from trainsdc.runs.inputs import Inputs
+from trainsdc.store.store import Slot, Store
+
+# Raise this with any change that alters the numbers of an unchanged config. A test of known losses guards it.
+NUMERICS = 1
+
+_AFTER_CHECKPOINT = ("steps", "eval_sequences", "clean_runs", "on_nonfinite")
+_NO_EFFECT_ON_NUMBERS = ("keep_weights", "activation_checkpointing")
+
+
+def _hash(**parts: Any) -> str:
+    """Unset keys are left out, so a setting that a later version adds as null changes no id."""
+
+    def without_unset(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_unset(item) for key, item in value.items() if item is not None}
+        return value
+
+    return value_digest(without_unset(parts))[:16]
+
+
+def _settings(section: Any, *omitted: str) -> dict[str, Any]:
+    return {key: value for key, value in asdict(section).items() if key not in omitted}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A pinned config, and the slots of the records that it needs."""
+
+    config: RunConfig
+    inputs: Inputs
+
+    @property
+    def store(self) -> Store:
+        return Store(Path(self.config.store).expanduser())
+
+    @cached_property
+    def tokens(self) -> Slot:
+        data = _settings(self.config.data, "path", "revision", "tokenizer", "tokenizer_revision")
+        inputs = [self.inputs.corpus, self.inputs.tokenizer]
+        return self.store.slot("tokens", _hash(numerics=NUMERICS, data=data, inputs=inputs))
+
+    @cached_property
+    def checkpoint(self) -> Slot:
+        model, train = self.config.model, self.config.train
+        name = _hash(
+            tokens=self.tokens.id,
+            model=[
+                model.family,
+                model.config,
+                model.attention,
+                self.inputs.model,
+                self.inputs.optimizer_state,
+            ],
+            train=_settings(train, *_AFTER_CHECKPOINT, *_NO_EFFECT_ON_NUMBERS) | {"total_steps": train.schedule_steps},
+        )
+        return self.store.slot("checkpoints", name)
+
+    @cached_property
+    def clean(self) -> list[Slot]:
+        """The clean runs, the twin first."""
+        train = self.config.train
+        shared = {
+            "checkpoint": self.checkpoint.id,
+            "steps": train.steps,
+            "eval_sequences": train.eval_sequences,
+        }
+        return [self.store.slot("clean", _hash(**shared, replica=replica)) for replica in range(train.clean_runs)]
+
+    @cached_property
+    def baseline(self) -> Slot:
+        return self.store.slot("baselines", _hash(clean=[slot.id for slot in self.clean]))
+
+    @cached_property
+    def result(self) -> Slot:
+        fault = self.config.fault.as_dict() if self.config.fault else None
+        name = _hash(baseline=self.baseline.id, fault=fault, on_nonfinite=self.config.train.on_nonfinite)
+        return self.store.slot("runs", name)
+
+    @property
+    def label(self) -> str:
+        fault = self.config.fault
+        place = f"{fault.placement.module} {fault.placement.phase}" if fault else "no fault"
+        return f"{self.result.id} ({self.config.model.name}, {place})"
+
+    def description(self) -> dict[str, Any]:
+        """What a request and a result both record."""
+        return {
+            "baseline_id": self.baseline.id,
+            "protection": "none",
+            "config": self.config.as_dict(),
+            "inputs": asdict(self.inputs),
+            "numerics": NUMERICS,
+        }

@@ -1,0 +1,142 @@
+"""Pins down what a config reads: digests for local files, revisions for a hub."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from trainsdc.analysis.records import file_digest, value_digest
+from trainsdc.config.schema import DataConfig, ModelConfig, RunConfig
+from trainsdc.data.files import corpus_files, file_format, files_under
+from trainsdc.data.tokenizer import BYTES
+from trainsdc.errors import ConfigError, brief
+
+log = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.model")
+_MODEL_FILES = ("config.json", "*.safetensors", "*.safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: str | None
+    optimizer_state: str | None
+    tokenizer: str
+    corpus: str
+
+
+class Pinner:
+    """Reads each input once for a whole sweep. Files are judged by content, never by their times."""
+
+    def __init__(self) -> None:
+        self.files = cache(corpus_files)
+        self._file_digest = cache(file_digest)
+        self._revision = cache(_hub_revision)
+        self._corpus = cache(self._pin_corpus)
+        self._own_tokenizer = cache(_own_tokenizer)
+
+    def pin(self, config: RunConfig) -> tuple[RunConfig, Inputs]:
+        """The config with every `auto` and every hub revision settled, and the digests of its inputs."""
+        model, model_digest = self._pin_model(config.model)
+        data = config.data
+        if data.tokenizer == "auto":
+            own = self._own_tokenizer(model.path)
+            data = replace(data, tokenizer=own, tokenizer_revision=model.revision)
+        tokenizer_digest = BYTES
+        if data.tokenizer != BYTES:
+            name, revision, tokenizer_digest = self._pin_repository(
+                "data.tokenizer",
+                data.tokenizer,
+                data.tokenizer_revision,
+                _TOKENIZER_FILES,
+                "tokenizer_config.json",
+            )
+            data = replace(data, tokenizer=name, tokenizer_revision=revision)
+        if data.source == "hub" and data.max_tokens is None:
+            data = replace(data, max_tokens=config.train.schedule_steps * config.train.tokens_per_step + 1)
+        data, corpus_digest = self._corpus(data)
+        state = None if model.optimizer_state == "none" else self._digest([Path(model.optimizer_state)])
+        return replace(config, model=model, data=data), Inputs(model_digest, state, tokenizer_digest, corpus_digest)
+
+    def _pin_model(self, model: ModelConfig) -> tuple[ModelConfig, str | None]:
+        state = str(Path(model.optimizer_state).expanduser())
+        if not model.path:
+            if state not in ("auto", "none"):
+                raise ConfigError(f"model.optimizer_state={state} needs model=pretrained, for the weights.")
+            return replace(model, optimizer_state="none"), None
+        path, revision, digest = self._pin_repository(
+            "model.path", model.path, model.revision, _MODEL_FILES, "config.json"
+        )
+        if revision is None and not any(Path(path).glob("*.safetensors")):
+            raise ConfigError(
+                f"model.path={path} has no safetensors weights, and pickled ones are not loaded. Save the model "
+                "with save_pretrained."
+            )
+        if state == "auto":
+            beside = Path(path, "optimizer.pt")
+            state = str(beside) if beside.is_file() else "none"
+        return replace(model, path=path, revision=revision, optimizer_state=state), digest
+
+    def _pin_repository(
+        self, key: str, name: str, revision: str | None, patterns: Iterable[str], anchor: str
+    ) -> tuple[str, str | None, str]:
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            revision = self._revision(key, name, revision, anchor)
+            return name, revision, f"{name}@{revision}"
+        files = _matching(folder, patterns)
+        if not files:
+            raise ConfigError(f"{key}={name} has no {anchor}. Give a folder that save_pretrained wrote.")
+        return str(folder), None, self._digest(files)
+
+    def _pin_corpus(self, data: DataConfig) -> tuple[DataConfig, str]:
+        if data.source != "hub":
+            files = self.files(data)
+            return data, value_digest([self._digest(files), [file_format(file) for file in files]])
+        folder = Path(str(data.path)).expanduser()
+        if folder.is_dir():
+            files = files_under(folder)
+            return data, value_digest([self._digest(files), [str(file.relative_to(folder)) for file in files]])
+        revision = self._revision("data.path", str(data.path), data.revision, None)
+        return replace(data, revision=revision), f"{data.path}@{revision}"
+
+    def _digest(self, files: list[Path]) -> str:
+        try:
+            return value_digest([self._file_digest(file) for file in files])
+        except OSError as error:
+            raise ConfigError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
+def _own_tokenizer(model_path: str | None) -> str:
+    if model_path is None:
+        return BYTES
+    if Path(model_path).is_dir() and not _matching(Path(model_path), _TOKENIZER_FILES):
+        log.warning("%s has no tokenizer, so text is read as bytes. Name one with data.tokenizer=.", model_path)
+        return BYTES
+    return model_path
+
+
+def _hub_revision(key: str, name: str, revision: str | None, anchor: str | None) -> str:
+    """The commit of a model (through its `anchor` file, which the cache can answer for) or of a data set."""
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    if name.startswith((".", "~", os.sep)) or name.count("/") > 1 or Path(name).exists():
+        raise ConfigError(f"{key}={name} is not a folder. Give a folder or a hub id.")
+    import huggingface_hub
+
+    try:
+        if anchor is None:
+            return str(huggingface_hub.dataset_info(name, revision=revision, timeout=30).sha)
+        return Path(huggingface_hub.hf_hub_download(name, anchor, revision=revision)).parent.name
+    except Exception as error:  # The hub's client lets each transport's own errors through.
+        raise ConfigError(
+            f"{key}={name} is not a folder, and the hub did not give it: {brief(error)}. Check the name, the "
+            "network, and your access."
+        ) from None

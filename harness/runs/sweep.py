@@ -1,0 +1,87 @@
+"""The work between a list of configs and a store that holds their results."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import Protocol
+
+import torch
+
+from trainsdc.analysis.records import FAILURE
+from trainsdc.data.tokens import write_tokens
+from trainsdc.errors import Problems
+from trainsdc.runs.cost import Cost, affordable_workers, estimate
+from trainsdc.runs.identity import Run
+from trainsdc.runs.inputs import Pinner
+from trainsdc.runs.inventory import Inventory
+from trainsdc.runs.tasks import plan_tasks
+from trainsdc.runs.validation import Validator, check_corpus, check_environment
+from trainsdc.runs.workers import Failure, run_jobs
+from trainsdc.store.atomic import write_document
+
+
+class Progress(Protocol):
+    def tokenizing(self, tokens: int) -> None: ...
+    def begin(self, steps: int, tasks: int) -> None: ...
+    def advance(self, label: str, steps: int) -> None: ...
+    def end(self, label: str, failed: bool) -> None: ...
+
+
+class Sweep:
+    """The unfinished runs of one command. Making one validates them all, and writes nothing."""
+
+    def __init__(self, runs: Sequence[Run], inventory: Inventory, problems: Problems) -> None:
+        self._runs = runs
+        self._inventory = inventory
+        self._validator = Validator()
+        torch.set_num_threads(1)  # Workers are forked, and a thread pool does not survive a fork.
+        for run in runs:
+            with problems.collecting():
+                self._validator.check(run.config)
+        problems.raise_any()
+        self.tasks = plan_tasks(runs, inventory)
+
+    def cost(self, run: Run) -> Cost:
+        return estimate(self._validator.survey(run.config), run.config.train)
+
+    def prepare(self, pinner: Pinner, progress: Progress) -> None:
+        """The rest of validation: this machine against the store, and the corpora, which it tokenizes."""
+        problems = Problems()
+        for run in {run.baseline: run for run in self._runs}.values():
+            with problems.collecting():
+                check_environment(run)
+                self._ensure_tokens(run, pinner, progress.tokenizing)
+                check_corpus(run.config, run.tokens.open())
+        problems.raise_any()
+
+    def execute(self, progress: Progress) -> dict[str, Failure]:
+        """Builds all that can be built, and returns what failed, by label."""
+        failures = {}
+        left = {task.slot: task.steps for task in self.tasks}
+        progress.begin(sum(left.values()), len(left))
+        gpus = torch.cuda.device_count() if any(run.config.train.device == "cuda" for run in self._runs) else 0
+        with closing(run_jobs(self.tasks, self._runs[0].config.workers or gpus or self._cpu_workers(), gpus)) as news:
+            for task, ended in news:
+                steps = left[task.slot] if ended else 1
+                left[task.slot] -= steps
+                progress.advance(task.label, steps)
+                if ended:
+                    progress.end(task.label, failed=ended.failure is not None)
+                if ended and ended.failure:
+                    failures[task.label] = ended.failure
+                    if task.slot == task.run.result:
+                        with suppress(OSError):  # On a full disk, the list of failures still has it.
+                            write_document(task.slot.folder / FAILURE, asdict(ended.failure))
+        return failures
+
+    def _cpu_workers(self) -> int:
+        threads = max(run.config.train.threads for run in self._runs)
+        return affordable_workers(threads, max(self.cost(run).memory_bytes for run in self._runs))
+
+    def _ensure_tokens(self, run: Run, pinner: Pinner, report: Callable[[int], object]) -> None:
+        if self._inventory.has(run.tokens):
+            return
+        with run.tokens.locked():
+            if run.tokens.find() is None:
+                data = run.config.data
+                write_tokens(run.tokens.draft(), data, [] if data.source == "hub" else pinner.files(data), report)

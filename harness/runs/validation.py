@@ -1,0 +1,111 @@
+"""The checks that need the model, the tokens or the store. All of them come before any training."""
+
+import logging
+from pathlib import Path
+
+from trainsdc.analysis.records import Record, value_digest
+from trainsdc.config.schema import RunConfig
+from trainsdc.data.batches import sequences_in
+from trainsdc.data.tokenizer import load_tokenizer
+from trainsdc.errors import ConfigError, under_key
+from trainsdc.injectors.schedule import Strike
+from trainsdc.runs.faults import planned_strikes
+from trainsdc.runs.identity import Run
+from trainsdc.training.environment import MUST_MATCH, describe_environment
+from trainsdc.training.optimizer import read_moments
+from trainsdc.training.survey import Survey, survey_model
+
+log = logging.getLogger(__name__)
+
+
+class Validator:
+    def __init__(self) -> None:
+        self._surveys: dict[str, Survey] = {}
+
+    def survey(self, config: RunConfig) -> Survey:
+        train = config.train
+        key = value_digest([config.as_dict()["model"], train.batch_size, train.seq_len, train.precision])
+        if key not in self._surveys:
+            survey = survey_model(config.model, train)
+            if config.model.optimizer_state != "none":
+                read_moments(Path(config.model.optimizer_state), survey.model)
+            self._surveys[key] = survey
+        return self._surveys[key]
+
+    def check(self, config: RunConfig) -> None:
+        survey = self.survey(config)
+        _check_model_fits_data(config, survey)
+        if config.fault:
+            _check_fault(config, survey)
+        if config.train.ranks < 3:
+            log.warning(
+                "With train.ranks=%d the order of summation cannot vary, so E is 0 and D/E is missing. Use 3 or "
+                "more ranks.",
+                config.train.ranks,
+            )
+        if config.train.clean_runs < 5:
+            log.warning("An envelope from %d clean runs is weak. Use 5 or more.", config.train.clean_runs)
+
+
+def _check_model_fits_data(config: RunConfig, survey: Survey) -> None:
+    shape = survey.taps.decoder.config
+    size = load_tokenizer(config.data.tokenizer, config.data.tokenizer_revision).size
+    if size > shape.vocab_size:
+        grow = "" if config.model.path else f", or set model.config.vocab_size={size}"
+        raise ConfigError(
+            f"data.tokenizer={config.data.tokenizer} has {size} tokens, more than the model's vocabulary of "
+            f"{shape.vocab_size}. Use the model's own tokenizer{grow}."
+        )
+    if config.train.seq_len > shape.max_position_embeddings:
+        raise ConfigError(
+            f"train.seq_len={config.train.seq_len} is longer than the model's context. Choose 1 to "
+            f"{shape.max_position_embeddings}."
+        )
+
+
+def _check_fault(config: RunConfig, survey: Survey) -> None:
+    """Against every site that could be drawn, so that whether a config is valid depends on no seed."""
+    assert config.fault is not None
+    placement = config.fault.placement
+    with under_key("fault."):
+        for site in placement.possible_sites(survey.taps.modules, len(survey.taps.blocks)):
+            tensor = survey.tensor(site)
+            config.fault.kind.check(tensor.dtype)
+            Strike(site, placement.elements, indices=placement.indices).count(tensor.numel())
+        planned_strikes(config, survey.taps)
+
+
+def check_corpus(config: RunConfig, tokens: Record) -> None:
+    train, counts = config.train, tokens.content["tokens"]
+    corpus = f"data.path={config.data.path}" if config.data.path else "data=sotu"
+    available = sequences_in(counts["train"], train.seq_len)
+    held_out = sequences_in(counts["held_out"], train.seq_len)
+    if available < train.sequences_per_step or not held_out:
+        raise ConfigError(
+            f"{corpus} is too small: it has {counts['train']:,} training and {counts['held_out']:,} held-out "
+            f"tokens, and one step needs {train.tokens_per_step + 1:,} and {train.seq_len + 1:,}. Add text, or "
+            "lower train.seq_len."
+        )
+    passes = train.last_step * train.sequences_per_step / available
+    if passes > 1:
+        log.warning(
+            "The run will repeat its data: it makes %.1f passes over the %s training tokens of %s.",
+            passes,
+            f"{counts['train']:,}",
+            corpus,
+        )
+    if held_out < train.eval_sequences:
+        log.warning("The held-out split has only %d of train.eval_sequences=%d.", held_out, train.eval_sequences)
+
+
+def check_environment(run: Run) -> None:
+    """Other hardware or libraries give other bits, which would be counted as the fault's doing."""
+    here = describe_environment(run.config.train.device)
+    for slot in (run.checkpoint, *run.clean):
+        record = slot.find(whole=False)
+        there = record.content["environment"] if record else here
+        if differences := [f"{key} {there[key]} (here {here[key]})" for key in MUST_MATCH if there[key] != here[key]]:
+            raise ConfigError(
+                f"The baseline in {slot.folder} was made with {', '.join(differences)}, so a run here cannot be "
+                "compared with it. Use the same device and versions, or another store=."
+            )

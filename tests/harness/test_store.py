@@ -1,0 +1,111 @@
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support import TRAINSDC
+from trainsdc.analysis import load_results, load_steps
+from trainsdc.runs import faulted
+from trainsdc.store.store import Slot
+
+FILES = [
+    "store.json",
+    "tokens/*/train.bin",
+    "checkpoints/*/optimizer.safetensors",
+    "checkpoints/*/record.json",
+    "clean/*/steps.parquet",
+    "clean/*/weights.safetensors",
+    "baselines/*/record.json",
+    "runs/*/record.json",
+    "runs/*/request.json",
+    "runs/*/events.parquet",
+]
+
+
+def numbers(store):
+    return load_results(store).drop(columns="seconds").sort_values("run_id", ignore_index=True)
+
+
+def modified(store, pattern="**/*.*"):
+    return {path: path.stat().st_mtime_ns for path in store.glob(pattern)}
+
+
+def test_asking_again_writes_nothing(filled, run):
+    before = modified(filled)
+    assert "Nothing to train" in run().err and modified(filled) == before
+
+
+@pytest.mark.parametrize("pattern", FILES)
+def test_a_damaged_file_is_named_and_rebuilt(filled, run, pattern):
+    before = numbers(filled)
+    path = min(filled.glob(pattern))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+    outcome = run("-m", "fault=bitflip,none")
+    assert f"{path} is damaged" in outcome.err and outcome.rows[1]["d_final"] == 0
+    assert path.read_bytes() != content
+    assert load_results(filled, before["run_id"].tolist()).drop(columns="seconds").equals(before)
+
+
+def test_readers_do_not_trust_a_damaged_run(filled, cli):
+    [path] = filled.glob("runs/*/steps.parquet")
+    path.write_bytes(path.read_bytes()[:100])
+    outcome = cli("results", filled, "--format", "json")
+    assert (outcome.row["status"], outcome.row["d_max"]) == ("incomplete", None) and str(path) in outcome.err
+    assert load_steps(filled)["replica"].notna().all() and cli("status", filled).code == 1
+
+
+def test_failures_are_all_listed_and_stop_no_other_run(filled, run, cli, monkeypatch):
+    start = faulted.trainer_at_checkpoint
+
+    def unreliable(asked):
+        if asked.config.fault.placement.seed == 1:
+            raise ZeroDivisionError("a bug")
+        if asked.config.fault.placement.seed == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return start(asked)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(faulted, "trainer_at_checkpoint", unreliable)
+        outcome = run("-m", "fault.seed=1,2,3")
+    assert outcome.code == 1 and "a bug" in outcome.err and "was killed" in outcome.err
+    assert load_results(filled)["status"].tolist() == ["ok", "failed", "failed", "ok"]
+    status = cli("status", filled)
+    assert status.code == 1 and "2 done, 0 running, 2 failed, 0 missing" in status.out and "a bug" in status.out
+
+    assert "2/2 done" in run("-m", "fault.seed=1,2,3").err and cli("status", filled).code == 0
+
+
+def test_status_tells_running_from_missing(filled, cli):
+    [record] = filled.glob("runs/*/record.json")
+    record.unlink()
+    assert "1 missing" in cli("status", filled).out
+    with Slot(record.parent).locked():
+        assert "1 running" in cli("status", filled).out
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_after_an_interruption_the_same_command_does_only_what_is_missing(run, small, store, tmp_path, stop):
+    sweep = ["-m", "fault.seed=range(4)", "workers=1"]
+    command = subprocess.Popen(
+        [*TRAINSDC, "run", *small, f"store={store}", *sweep],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not list(store.glob("runs/*/record.json")):
+        assert command.poll() is None
+        time.sleep(0.01)
+    command.send_signal(stop)
+    assert "Traceback" not in command.communicate()[1]
+    assert command.returncode == (130 if stop == signal.SIGINT else -stop)
+    kept = modified(store, "*/*/record.json")
+    assert "incomplete" in set(load_results(store)["status"])
+
+    assert run(*sweep).code == run(*sweep, f"store={tmp_path / 'calm'}").code == 0
+    assert kept.items() <= modified(store, "*/*/record.json").items()
+    assert numbers(store).equals(numbers(tmp_path / "calm"))

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from trainsdc.analysis import load_results, load_steps
+
+BLOCK = 32_768
+
+
+def logged(path):
+    """The records of an offline run: a LevelDB log behind a 7-byte header."""
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if BLOCK - at % BLOCK < 7:
+            at += BLOCK - at % BLOCK
+            continue
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def values(items):
+    return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+@pytest.fixture(autouse=True)
+def _private_folders(tmp_path, monkeypatch):
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+def test_each_run_of_a_sweep_is_logged_once(filled, run):
+    sweep = ["-m", "fault.seed=0,1", "logger=wandb", "logger.mode=offline"]
+    rows = {row["run_id"]: row for row in run(*sweep).rows}
+    run(*sweep)
+    groups = set()
+    for path in filled.glob("wandb/offline-run-*/*.wandb"):
+        records = list(logged(path))
+        [start] = [record.run for record in records if record.HasField("run")]
+        config = values(start.config.update)
+        row = rows.pop(config["run_id"])
+        curve = [values(record.history.item)["loss"] for record in records if record.HasField("history")]
+        summary = values(item for record in records for item in record.summary.update)
+        assert config["fault"]["seed"] == row["fault_seed"] and summary["d_final"] == row["d_final"]
+        assert curve == load_steps(filled).query("run_id == @row['run_id']")["loss"].tolist()
+        groups.add(start.run_group)
+    assert not rows and len(groups) == 1 and groups.pop().startswith("sweep-")
+
+
+def test_its_failure_loses_no_result(filled, run, monkeypatch):
+    monkeypatch.setattr(wandb, "init", lambda **settings: 1 / 0)
+    outcome = run("-m", "fault.seed=1,2", "logger=wandb")
+    assert outcome.code == 0 and "wandb failed" in outcome.err
+    assert load_results(filled)["status"].tolist() == ["ok"] * 3
