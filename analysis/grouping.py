@@ -23,7 +23,7 @@ def varying_settings(results: pd.DataFrame) -> list[str]:
     varying = []
     for column in [*SETTINGS, "protection", *others]:
         section = SETTINGS.get(column, column).split(".")[0]
-        values = _as_text(results[column])
+        values = as_text(results[column])
         if section in ("model", "fault", "protection") and column != section:
             count = values.groupby(results[section]).nunique().max()
         else:
@@ -36,7 +36,7 @@ def varying_settings(results: pd.DataFrame) -> list[str]:
 def split(results: pd.DataFrame, within: Collection[str]) -> list[Group]:
     """Groups whose runs share a baseline and every setting but those in `within`."""
     keys = [column for column in varying_settings(results) if column not in within]
-    labels = [_as_text(results[column]) for column in ("baseline_id", *keys)]
+    labels = [as_text(results[column]) for column in ("baseline_id", *keys)]
     groups = [runs for _, runs in results.groupby(labels, sort=False)]
     titles = [describe(runs.iloc[0], dict.fromkeys(["model", *keys])) for runs in groups]
     return [
@@ -51,7 +51,7 @@ def describe(run: pd.Series, columns: Iterable[str]) -> str:
 
 def is_control(results: pd.DataFrame) -> pd.Series:
     """One flip of the lowest bit: what any disturbance at all does."""
-    return (_as_text(results["elements"]) == "1") & (_as_text(results["bit_pool"]) == "[0]")
+    return (as_text(results["elements"]) == "1") & (as_text(results["bit_pool"]) == "[0]")
 
 
 def in_module_order(modules: Iterable[str]) -> list[str]:
@@ -59,5 +59,5 @@ def in_module_order(modules: Iterable[str]) -> list[str]:
     return sorted(set(modules), key=lambda name: (rank.get(name, len(rank)), name))
 
 
-def _as_text(column: pd.Series) -> pd.Series:
+def as_text(column: pd.Series) -> pd.Series:
     return column.astype(object).where(column.notna(), "").astype(str)

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainsdc.analysis.catalog import Entry, intact_record, list_runs
-from trainsdc.analysis.records import EVENTS, STEPS, Record
-from trainsdc.analysis.schema import COUNTS, EVENT_SCHEMA, MEASURES, RESULT_COLUMNS, SETTINGS, STEP_SCHEMA
+from trainsdc.analysis.records import ALARMS, EVENTS, STEPS, Record
+from trainsdc.analysis.schema import ALARM_SCHEMA, COUNTS, EVENT_SCHEMA, MEASURES, RESULT_COLUMNS, SETTINGS, STEP_SCHEMA
 
 StorePath = str | os.PathLike[str]
 
@@ -49,6 +49,11 @@ def load_steps(store: StorePath = "results", run_ids: Collection[str] | None = N
 def load_events(store: StorePath = "results", run_ids: Collection[str] | None = None) -> pd.DataFrame:
     """A row for each fault that fired in a finished run."""
     return _run_tables(store, run_ids, EVENTS, EVENT_SCHEMA)
+
+
+def load_alarms(store: StorePath = "results", run_ids: Collection[str] | None = None) -> pd.DataFrame:
+    """A row for each alarm of a finished run, with the rank and layer that it points to."""
+    return _run_tables(store, run_ids, ALARMS, ALARM_SCHEMA)
 
 
 def clean_records(store: Path, baseline_id: str) -> list[Record]:
@@ -97,7 +102,9 @@ def _narrowest(column: pd.Series) -> pd.Series:
 
 def _run_tables(store: StorePath, run_ids: Collection[str] | None, name: str, schema: pa.Schema) -> pd.DataFrame:
     entries = list_runs(Path(store).expanduser(), run_ids)
-    return _stack([((e.run_id,), e.record) for e in entries if e.record], name, schema, ["run_id"])
+    return _stack(
+        [((e.run_id,), e.record) for e in entries if e.record and name in e.record.files], name, schema, ["run_id"]
+    )
 
 
 def _stack(

@@ -19,6 +19,7 @@ REQUEST = "request.json"
 FAILURE = "failure.json"
 STEPS = "steps.parquet"
 EVENTS = "events.parquet"
+ALARMS = "alarms.parquet"
 WEIGHTS = "weights.safetensors"
 
 _STRING_OR_NONFINITE = re.compile(r'"(?:\\.|[^"\\])*"|Infinity|NaN')

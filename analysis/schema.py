@@ -1,4 +1,4 @@
-"""The columns of the three tables."""
+"""The columns of the tables."""
 
 import pyarrow as pa
 
@@ -54,6 +54,16 @@ RESULT_COLUMNS = (
     "error",
 )
 
+HEADINGS = {
+    "d_max": "Dmax",
+    "d_final": "Dfinal",
+    "d_max_norm": "Dmax/Emax",
+    "d_final_norm": "Dfinal/Efinal",
+    "abs_d_final": "|Dfinal|",
+    "abs_d_final_norm": "|Dfinal|/Efinal",
+    "recall": "recall %",
+}
+
 STEP_SCHEMA = pa.schema(
     {
         "step": pa.int64(),
@@ -62,6 +72,7 @@ STEP_SCHEMA = pa.schema(
         "rank_losses": pa.list_(pa.float64()),
         "grad_norm": pa.float64(),
         "lr": pa.float64(),
+        "k": pa.int64(),
         "skipped": pa.bool_(),
         "faulty": pa.bool_(),
         "replays": pa.int64(),
@@ -84,10 +95,26 @@ EVENT_SCHEMA = pa.schema(
         "nonfinite_elements": pa.int64(),
         "hits_under_mask": pa.int64(),
         "detected": pa.bool_(),
+        "detected_by": pa.string(),
+        "located": pa.bool_(),
         "masked": pa.bool_(),
+        "replayed": pa.bool_(),
+        "rejected": pa.bool_(),
         "indices": pa.list_(pa.int64()),
         "masks": pa.list_(pa.int64()),
         "before": pa.list_(pa.float64()),
         "after": pa.list_(pa.float64()),
+    }
+)
+ALARM_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "attempt": pa.int64(),
+        "protection": pa.string(),
+        "reason": pa.string(),
+        "rank": pa.int64(),
+        "microbatch": pa.int64(),
+        "layer": pa.int64(),
+        "false_alarm": pa.bool_(),
     }
 )

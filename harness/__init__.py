@@ -4,15 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainsdc.errors import GuardError
     from trainsdc.injectors.errors import InjectionError
     from trainsdc.injectors.injection import inject
+    from trainsdc.training.guard import Guard
 
 # Imported on first use, so that commands which do not train start without torch.
 _HOMES = {
+    "Guard": "trainsdc.training.guard",
+    "GuardError": "trainsdc.errors",
     "InjectionError": "trainsdc.injectors.errors",
     "inject": "trainsdc.injectors.injection",
 }
-__all__ = ["InjectionError", "inject"]
+__all__ = ["Guard", "GuardError", "InjectionError", "inject"]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,16 +8,20 @@ class ConfigError(ValueError):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class GuardError(ValueError):
+    """The guard cannot protect as it was asked to. The message says why."""
+
+
 class RunError(RuntimeError):
     """A run that cannot give a result to be trusted, for a reason that the message explains."""
 
 
 @contextmanager
 def under_key(prefix: str) -> Iterator[None]:
-    """An injector's message starts with a bare key, such as `bits=`; this gives it its config path."""
+    """A fault's or a protection's message starts with a bare key, such as `bits=`; this gives it its config path."""
     try:
         yield
-    except InjectionError as error:
+    except (GuardError, InjectionError) as error:
         raise ConfigError(f"{prefix}{error}") from None
 
 

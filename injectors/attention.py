@@ -1,7 +1,6 @@
 """Reaches the tensors of the stock attention function, which have no module of their own."""
 
 import copy
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from trainsdc.injectors.families import stock_function
 
 Visit = Callable[[Tensor], Tensor]
 
@@ -28,7 +29,7 @@ class _TappedAttention:
         # On a copy, so that the model still builds the mask that its stock attention expects.
         self.tapped_config = copy.copy(module.config)
         self.tapped_config._attn_implementation = _IMPLEMENTATION
-        eager = sys.modules[type(module).__module__].eager_attention_forward
+        eager = stock_function(module, "eager_attention_forward")
         self.stock = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
 
     def visit(self, role: str, tensor: Tensor) -> Tensor:

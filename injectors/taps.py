@@ -83,12 +83,28 @@ class Taps:
 
     def read_attention_inputs(self, layer: int, reader: Callable[[dict[str, Any]], object]) -> Tap:
         """Shows `reader` the keyword arguments of a block's attention module, hidden_states among them."""
+        return _read_arguments(self.attention(layer), reader)
 
-        def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def read_block_input(self, layer: int, reader: Reader) -> Tap:
+        return _read_arguments(self.blocks[layer], lambda inputs: reader(inputs["hidden_states"].detach()))
+
+    def read_query_key(self, layer: int, reader: Callable[[dict[str, Any], Tensor, Tensor], object]) -> Tap:
+        """Shows `reader` the attention module's inputs, and the Q and K that really enter attention."""
+        seen: list[Any] = []
+
+        def keep(tensor: Tensor) -> Tensor:
             if not recomputing():
-                reader({"hidden_states": args[0], **kwargs} if args else kwargs)
+                seen.append(tensor.detach())
+                if len(seen) == 3:
+                    reader(*seen)
+                    seen.clear()
+            return tensor
 
-        return self.attention(layer).register_forward_pre_hook(hook, with_kwargs=True)
+        stack = ExitStack()
+        stack.enter_context(self.read_attention_inputs(layer, seen.append))
+        for role in ("query", "key"):
+            stack.enter_context(tap_attention(self.attention(layer), role, keep, first=False))
+        return stack
 
     def around_forward(self, before: Callable[[], object], after: Callable[[Tensor], object]) -> Tap:
         """Calls `before` as a forward pass begins, and `after` with its last hidden state."""
@@ -134,6 +150,14 @@ class Taps:
         if isinstance(location, Output):
             return module.register_forward_hook(lambda _, args, output: visit(output), prepend=first)
         return module.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]), prepend=first)
+
+
+def _read_arguments(module: nn.Module, reader: Callable[[dict[str, Any]], object]) -> Tap:
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not recomputing():
+            reader({"hidden_states": args[0], **kwargs} if args else kwargs)
+
+    return module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _find_decoder(model: nn.Module) -> Any:

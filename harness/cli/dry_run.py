@@ -33,7 +33,7 @@ def print_plan(runs: list[Run], inventory: Inventory, problems: Problems, form: 
             }
         )
     print_rows(rows, list(rows[0]), form)
-    results = [task for task in sweep.tasks if task.slot == task.run.result]
+    results = [task for task in sweep.tasks if task.is_result]
     steps = sum(task.steps for task in sweep.tasks)
     tokens = sum(task.steps * task.run.config.train.tokens_per_step for task in sweep.tasks)
     flops = sum(task.steps * sweep.cost(task.run).step_flops for task in sweep.tasks)

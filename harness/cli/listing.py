@@ -1,4 +1,5 @@
 from argparse import Namespace
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
@@ -45,8 +46,11 @@ def _faults() -> list[dict[str, str]]:
 
 
 def _protections() -> list[dict[str, str]]:
-    return [{"name": "none", "description": "No protection."}]
+    from trainsdc.protections import BUNDLES, PROTECTIONS
+
+    bundles = [{"name": name, "description": ", ".join(parts) or "No protection."} for name, parts in BUNDLES.items()]
+    return [*bundles, *_registered(PROTECTIONS.all())]
 
 
-def _registered(classes: dict[str, type]) -> list[dict[str, str]]:
+def _registered(classes: Mapping[str, type]) -> list[dict[str, str]]:
     return [{"name": name, "description": (cls.__doc__ or "").split("\n")[0]} for name, cls in classes.items()]

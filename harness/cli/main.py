@@ -61,9 +61,19 @@ def build_parser() -> argparse.ArgumentParser:
     results = command("results", "results", "print a row for each run in a store")
     takes_store(results)
     takes_format(results)
+    results.add_argument(
+        "--view",
+        choices=("runs", "summary", "recall"),
+        default="runs",
+        help="a row for each run (default), medians over fault seeds, or recall by module and phase",
+    )
     results.add_argument("--plot", type=Path, metavar="FILE", help="also draw D/E by module, as PNG, PDF or SVG")
 
     takes_store(command("status", "status", "count done, running, failed and missing runs; exit 1 unless all are done"))
+
+    select_k = command("select-k", "select_k", "choose exponent scaling's k from the clean gradients at the checkpoint")
+    takes_config(select_k)
+    takes_format(select_k)
 
     listing = command("list", "listing", "list what can be named in a config")
     listing.add_argument("what", choices=("modules", "models", "faults", "protections", "experiments"))
@@ -85,6 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return BAD_INPUT
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads stall one another on a busy machine.
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("trainsdc"), _Notes()
     logger.addHandler(handler)
     try:

@@ -5,15 +5,21 @@ from typing import Any
 import pandas as pd
 
 from trainsdc.analysis.grouping import varying_settings
-from trainsdc.analysis.loading import load_results
+from trainsdc.analysis.loading import load_events, load_results
+from trainsdc.analysis.schema import HEADINGS
+from trainsdc.analysis.summaries import recall, summarize, with_intervals_as_text
 from trainsdc.cli.output import plain_rows, print_rows
 
-_HEADINGS = {"d_max_norm": "Dmax/Emax", "d_final_norm": "Dfinal/Efinal", "d_max": "Dmax", "d_final": "Dfinal"}
+_SHOWN = ("d_max_norm", "d_final_norm", "d_max", "d_final")
 
 
 def execute(args: Namespace) -> int:
     results = load_results(args.store)
-    print_results(results, args.format)
+    if args.view == "runs" or results.empty:
+        print_results(results, args.format)
+    else:
+        table = summarize(results) if args.view == "summary" else recall(results, load_events(args.store))
+        print_summary(table, args.format)
     if args.plot:
         from trainsdc.analysis.plots import save_figure
         from trainsdc.analysis.plots.modules import plot_modules
@@ -31,9 +37,9 @@ def print_results(results: pd.DataFrame, form: str) -> None:
         return print("No runs yet. Start one with `trainsdc run`.", file=sys.stderr)
     baselines = results.dropna(subset="e_max").drop_duplicates("baseline_id")
     settings = dict.fromkeys(["module", "layer", "phase", "elements", *varying_settings(results)])
-    shown = [row | {_HEADINGS[key]: row[key] for key in _HEADINGS} | {"notes": _notes(row)} for row in rows]
+    shown = [row | {HEADINGS[key]: row[key] for key in _SHOWN} | {"notes": _notes(row)} for row in rows]
     ids = ["run_id", "baseline_id"] if len(baselines) > 1 else ["run_id"]
-    print_rows(shown, [*ids, *settings, "status", *_HEADINGS.values(), "notes"])
+    print_rows(shown, [*ids, *settings, "status", *(HEADINGS[key] for key in _SHOWN), "notes"])
     print()
     for _, baseline in baselines.iterrows():
         print(
@@ -43,6 +49,15 @@ def print_results(results: pd.DataFrame, form: str) -> None:
     if len(baselines):
         print("A ratio beyond +-1 is outside all that the clean runs showed. With 5 clean runs, a sixth would")
         print("land outside Efinal 13.5% of the time, so compare medians over several values of fault.seed.")
+
+
+def print_summary(table: pd.DataFrame, form: str) -> None:
+    if table.empty:
+        print("No protected run has finished. Start one with `trainsdc run protection=trainsdc`.", file=sys.stderr)
+    if form == "table":
+        always = [column for column in table if table[column].dtype != int or table[column].any()]
+        table = with_intervals_as_text(table[always]).rename(columns=HEADINGS)
+    print_rows(plain_rows(table), list(table.columns), form)
 
 
 def _notes(row: dict[str, Any]) -> str:

@@ -1,13 +1,16 @@
 import sys
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import yaml
 
 from trainsdc.analysis.loading import load_results
+from trainsdc.analysis.summaries import summarize
 from trainsdc.cli.progress import ProgressBar
-from trainsdc.cli.results import print_results
+from trainsdc.cli.results import print_results, print_summary
 from trainsdc.config.compose import compose_runs
 from trainsdc.errors import Problems
 from trainsdc.runs.identity import Run
@@ -16,6 +19,9 @@ from trainsdc.runs.inventory import Inventory
 from trainsdc.runs.requests import identify, record_requests
 from trainsdc.runs.tracking import track
 from trainsdc.runs.workers import Failure
+
+if TYPE_CHECKING:
+    from trainsdc.runs.sweep import Sweep
 
 
 def execute(args: Namespace) -> int:
@@ -35,9 +41,13 @@ def execute(args: Namespace) -> int:
         print_plan(runs, inventory, problems, args.format)
         return 0
     failures = finish(runs, pinner, inventory, problems)
-    print_results(load_results(runs[0].store.root, [run.result.id for run in runs]), args.format)
+    results = load_results(runs[0].store.root, [run.result.id for run in runs])
+    print_results(results, args.format)
+    if args.format == "table" and results["fault_seed"].nunique() > 1:
+        print("\nMedians over fault seeds, with 95% intervals (under 6 seeds, the range):")
+        print_summary(summarize(results), "table")
     track(runs)
-    _print_failures(failures)
+    print_failures(failures)
     return 1 if failures else 0
 
 
@@ -51,15 +61,18 @@ def finish(runs: list[Run], pinner: Pinner, inventory: Inventory, problems: Prob
         return {}
     from trainsdc.runs.sweep import Sweep  # Imports transformers, which a finished sweep need not wait for.
 
-    sweep = Sweep(unfinished, inventory, problems)
-    runs[0].store.create()
+    return carry_out(Sweep(unfinished, inventory, problems), pinner, requested=runs)
+
+
+def carry_out(sweep: "Sweep", pinner: Pinner, requested: Sequence[Run] = ()) -> dict[str, Failure]:
+    sweep.runs[0].store.create()
     with ProgressBar() as progress:
         sweep.prepare(pinner, progress)
-        record_requests(runs)
+        record_requests(requested)
         return sweep.execute(progress)
 
 
-def _print_failures(failures: dict[str, Failure]) -> None:
+def print_failures(failures: dict[str, Failure]) -> None:
     by_cause = defaultdict(list)
     for label, failure in failures.items():
         by_cause[failure.error].append(label)

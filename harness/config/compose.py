@@ -35,6 +35,7 @@ def compose_runs(
     composer = _Composer(config_dir, config_name)
     found = problems or Problems()
     configs = []
+    configured: set[str] = set()
     with initialize_config_module("trainsdc.conf", version_base="1.3"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*missing `_self_`")
         points = composer.points(composer.axes(arguments))
@@ -42,7 +43,12 @@ def compose_runs(
             raise ConfigError(f"These settings make a sweep of {len(points)} runs. Add -m to run a sweep.")
         for point in points:
             with found.collecting():
-                configs.append(parse_config(composer.values(point)))
+                values = composer.values(point)
+                configs.append(parse_config(values))
+                configured |= set(values.get("protection", {}))
+    with found.collecting():
+        for name in configured - {part.name for config in configs for part in config.protection}:
+            raise ConfigError(f"protection.{name} has settings, but no run uses it. Add protection={name}.")
     if problems is None:
         found.raise_any()
     return configs

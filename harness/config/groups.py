@@ -7,10 +7,12 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from trainsdc.config.protections import CHOSEN
 from trainsdc.config.schema import DataConfig, LoggerConfig, ModelConfig, TrainConfig
 from trainsdc.errors import ConfigError
 from trainsdc.injectors.faults import FAULTS
 from trainsdc.injectors.schedule import Placement
+from trainsdc.protections import BUNDLES, PROTECTIONS
 
 GROUPS = ("model", "data", "fault", "protection", "logger", "experiment")
 PACKAGED = Path(str(files("trainsdc.conf")))
@@ -27,7 +29,8 @@ def register_options() -> None:
     }
     store.store("schema_defaults", {name: asdict(section) for name, section in sections.items()})
     store.store("none", {"name": "none"}, group="fault")
-    store.store("none", {}, group="protection")
+    for name, parts in ({name: (name,) for name in PROTECTIONS.all()} | BUNDLES).items():
+        store.store(name, {part: {CHOSEN: True, **asdict(PROTECTIONS[part]())} for part in parts}, group="protection")
     for name, fault in FAULTS.all().items():
         store.store(name, {"name": name, **asdict(fault())}, group="fault")
 

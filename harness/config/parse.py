@@ -4,15 +4,16 @@ import codecs
 from typing import Any
 
 from trainsdc.config.fields import build, check_keys, convert, field_names, hints
+from trainsdc.config.protections import CHOSEN, build_protections
 from trainsdc.config.schema import DataConfig, FaultConfig, LoggerConfig, ModelConfig, RunConfig, TrainConfig
 from trainsdc.errors import ConfigError, under_key
 from trainsdc.injectors.faults import FAULTS
 from trainsdc.injectors.schedule import Placement
+from trainsdc.protections import PROTECTIONS, Protection
 
 
 def parse_config(values: dict[str, Any]) -> RunConfig:
-    check_keys(values, [*field_names(RunConfig), "protection"], "")
-    check_keys(values.get("protection", {}), [], "protection.")
+    check_keys(values, field_names(RunConfig), "")
 
     def section(name: str) -> dict[str, Any]:
         found = values.get(name, {})
@@ -28,6 +29,7 @@ def parse_config(values: dict[str, Any]) -> RunConfig:
         data=build(DataConfig, section("data"), "data."),
         train=build(TrainConfig, section("train"), "train."),
         fault=_parse_fault(section("fault")),
+        protection=_parse_protections(section("protection")),
         logger=build(LoggerConfig, section("logger"), "logger."),
         **{key: convert(values[key], hints(RunConfig)[key], key) for key in ("store", "workers") if key in values},
     )
@@ -52,6 +54,14 @@ def _parse_fault(values: dict[str, Any]) -> FaultConfig | None:
     check_keys(options, [*shared, *field_names(kind)], "fault.")
     placement = {key: options.pop(key) for key in shared if key in options}
     return FaultConfig(build(kind, options, "fault."), build(Placement, placement, "fault."))
+
+
+def _parse_protections(values: dict[str, Any]) -> tuple[Protection, ...]:
+    """Settings for a protection that this run does not use are checked and dropped: a sweep may share them."""
+    check_keys(values, PROTECTIONS.all(), "protection.")
+    settings = {name: dict(found) if isinstance(found, dict) else found for name, found in values.items()}
+    chosen = {name for name, found in settings.items() if isinstance(found, dict) and found.pop(CHOSEN, False)}
+    return tuple(part for part in build_protections(settings) if part.name in chosen)
 
 
 def _check_model(model: ModelConfig) -> None:

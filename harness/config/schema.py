@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from trainsdc.config.fields import Range
 from trainsdc.injectors.faults import Fault
 from trainsdc.injectors.schedule import Placement
+from trainsdc.protections import Protection
 
 Count = Annotated[int, Range(at_least=1)]
 Natural = Annotated[int, Range(at_least=0)]
@@ -109,6 +110,7 @@ class RunConfig:
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     fault: FaultConfig | None = None
+    protection: tuple[Protection, ...] = ()
     logger: LoggerConfig = LoggerConfig()
     store: str = "results"
     workers: Count | None = None
@@ -120,4 +122,5 @@ class RunConfig:
             "data": asdict(self.data),
             "train": asdict(self.train),
             "fault": self.fault.as_dict() if self.fault else {"name": "none"},
+            "protection": {part.name: asdict(part) for part in self.protection},
         }

@@ -76,7 +76,10 @@ def read_csv(path: Path, encoding: str, column: str) -> Iterator[str]:
         skipped, delimiter = _find_header(head, column, path)
         if title := "".join(head[:skipped]).strip(f'\n "{_DELIMITERS}'):
             log.warning("%s: the header is on line %d; left out %r above it.", path, skipped + 1, title[:60])
-        rows = csv.reader(itertools.chain(head[skipped:], file), delimiter=delimiter, strict=True)
+        padded = f"{delimiter} " in head[skipped]  # As in a table typed by hand.
+        rows = csv.reader(
+            itertools.chain(head[skipped:], file), delimiter=delimiter, skipinitialspace=padded, strict=True
+        )
         try:
             header = next(rows)
             place = header.index(find_column(header, column, path))

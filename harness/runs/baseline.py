@@ -44,7 +44,7 @@ def trainer_at_checkpoint(run: Run, replica: int = 0) -> Trainer:
 
 def step_row(run: Run, report: StepReport, faulty: bool = False) -> dict[str, Any]:
     step = report.global_step - run.config.train.checkpoint_step
-    return {"replays": 0, **asdict(report), "step": step, "faulty": faulty}
+    return {**vars(report), **vars(report.outcome), "step": step, "faulty": faulty}
 
 
 def stored_losses(record: Record) -> list[float]:
@@ -57,44 +57,44 @@ def build_checkpoint(run: Run, draft: Draft, tick: Tick) -> None:
     if model.optimizer_state != "none":
         for parameter, moments in read_moments(Path(model.optimizer_state), trainer.model).items():
             set_moments(trainer, parameter, moments)
-    _train_clean(run, trainer, run.config.train.checkpoint_step, draft, tick)
-    draft.finish(save_state(draft, trainer) | _provenance(run))
+    draft.table(STEPS, clean_steps(run, trainer, run.config.train.checkpoint_step, tick), STEP_SCHEMA)
+    draft.finish(save_state(draft, trainer) | provenance(run))
 
 
 def build_clean_run(run: Run, replica: int, draft: Draft, tick: Tick) -> None:
     trainer = trainer_at_checkpoint(run, replica)
-    _train_clean(run, trainer, run.config.train.steps, draft, tick)
+    draft.table(STEPS, clean_steps(run, trainer, run.config.train.steps, tick), STEP_SCHEMA)
     perplexity = None
     if replica == 0:
         perplexity, predictions = evaluate(trainer)
         save_tensors(draft, PREDICTIONS, {"tokens": predictions})
         save_weights(draft, trainer.model)
-    draft.finish({"checkpoint_id": run.checkpoint.id, "replica": replica, "ppl": perplexity, **_provenance(run)})
+    draft.finish({"checkpoint_id": run.checkpoint.id, "replica": replica, "ppl": perplexity, **provenance(run)})
 
 
 def build_envelope(run: Run, draft: Draft, tick: Tick) -> None:
     spread = envelope([stored_losses(slot.open()) for slot in run.clean])
     names = {"checkpoint_id": run.checkpoint.id, "clean_ids": [slot.id for slot in run.clean]}
-    draft.finish({**names, "envelope": asdict(spread), **_provenance(run)})
+    draft.finish({**names, "envelope": asdict(spread), **provenance(run)})
 
 
-def _train_clean(run: Run, trainer: Trainer, steps: int, draft: Draft, tick: Tick) -> None:
+def clean_steps(run: Run, trainer: Trainer, steps: int, tick: Tick) -> list[dict[str, Any]]:
     """Stops at the first non-finite step, so that a baseline serves either value of train.on_nonfinite."""
     rows = []
     for _ in range(steps):
         report = trainer.step()
         scaler_overflow = trainer.scaler.is_enabled() and report.skipped
-        if not math.isfinite(report.loss) or not (math.isfinite(report.grad_norm) or scaler_overflow):
+        if not math.isfinite(report.outcome.loss) or not (math.isfinite(report.grad_norm) or scaler_overflow):
             raise RunError(
                 f"Training without any fault became non-finite at global step {report.global_step}, so there is "
                 f"no baseline. Lower train.lr={run.config.train.lr:g}."
             )
         rows.append(step_row(run, report))
         tick()
-    draft.table(STEPS, rows, STEP_SCHEMA)
+    return rows
 
 
-def _provenance(run: Run) -> dict[str, Any]:
+def provenance(run: Run) -> dict[str, Any]:
     config = run.config.as_dict()
     return {
         "config": {section: config[section] for section in ("model", "data", "train")},

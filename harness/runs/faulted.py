@@ -7,10 +7,12 @@ from typing import Any
 from safetensors.torch import load_file
 
 from trainsdc.analysis.metrics import Envelope, deviation, normalize
-from trainsdc.analysis.records import EVENTS, STEPS, WEIGHTS, Record
-from trainsdc.analysis.schema import EVENT_SCHEMA, STEP_SCHEMA
+from trainsdc.analysis.records import ALARMS, EVENTS, STEPS, WEIGHTS, Record
+from trainsdc.analysis.schema import ALARM_SCHEMA, EVENT_SCHEMA, STEP_SCHEMA
 from trainsdc.errors import RunError
+from trainsdc.runs.accounting import account
 from trainsdc.runs.baseline import PREDICTIONS, Tick, step_row, stored_losses, trainer_at_checkpoint
+from trainsdc.runs.calibration import protect
 from trainsdc.runs.faults import Saboteur
 from trainsdc.runs.identity import Run
 from trainsdc.store.store import Draft
@@ -26,35 +28,46 @@ def build_result(run: Run, draft: Draft, tick: Tick) -> None:
     twin = run.clean[0].open()
     twin_losses = stored_losses(twin)
     trainer = trainer_at_checkpoint(run)
+    protect(run, trainer)
     saboteur = Saboteur(run.config, trainer)
-    steps = []
+    steps, alarms = [], []
     for step in range(train.steps):
         report = trainer.step(saboteur.surround)
-        if not saboteur.events and report.loss != twin_losses[step]:
+        loss = report.outcome.loss
+        saboteur.check_fired(step)
+        if not saboteur.events and loss != twin_losses[step]:
             raise RunError(
-                f"Before any fault, step {step} has loss {report.loss!r} and its twin has {twin_losses[step]!r}. "
-                "This machine does not repeat the baseline's arithmetic. Build a baseline here, in another store=."
+                f"Before any fault, step {step} has loss {loss!r} and its twin has {twin_losses[step]!r}. This run "
+                "does not repeat the baseline's arithmetic. If it is on another machine, use another store=."
             )
         steps.append(step_row(run, report, faulty=step in saboteur.strikes))
+        alarms += account(step, report.outcome, saboteur.events.get(step))
         tick()
-    saboteur.check_all_fired()
+        if not math.isfinite(loss) and not _weights_are_finite(trainer):
+            break  # Nothing brings such weights back.
 
-    losses = [row["loss"] for row in steps]
-    diverged = not math.isfinite(losses[-1]) or not all(p.isfinite().all() for p in trainer.parameters)
+    losses, events = [row["loss"] for row in steps], list(saboteur.events.values())
+    diverged = not math.isfinite(losses[-1]) or not _weights_are_finite(trainer)
     moved = deviation(losses, twin_losses, saboteur.strikes, diverged)
     metrics = {
         **moved,
         **normalize(moved["d_max"], moved["d_final"], Envelope(**run.baseline.open().content["envelope"])),
         **_against_twin(trainer, twin, diverged),
-        **_counts(steps, saboteur.events),
+        **_counts(steps, events, alarms),
         "seconds": time.perf_counter() - started,
     }
     draft.table(STEPS, steps, STEP_SCHEMA)
-    draft.table(EVENTS, saboteur.events, EVENT_SCHEMA)
+    draft.table(EVENTS, events, EVENT_SCHEMA)
+    if run.config.protection:
+        draft.table(ALARMS, alarms, ALARM_SCHEMA)
     if train.keep_weights:
         save_weights(draft, trainer.model)
     outcome = {"status": "diverged" if diverged else "ok", "metrics": metrics}
     draft.finish({**outcome, **run.description(), "environment": describe_environment(train.device)})
+
+
+def _weights_are_finite(trainer: Trainer) -> bool:
+    return all(parameter.isfinite().all() for parameter in trainer.parameters)
 
 
 def _against_twin(trainer: Trainer, twin: Record, diverged: bool) -> dict[str, float | None]:
@@ -70,7 +83,7 @@ def _against_twin(trainer: Trainer, twin: Record, diverged: bool) -> dict[str, f
     }
 
 
-def _counts(steps: list[dict[str, Any]], events: list[dict[str, Any]]) -> dict[str, int]:
+def _counts(steps: list[dict[str, Any]], events: list[dict[str, Any]], alarms: list[dict[str, Any]]) -> dict[str, int]:
     return {
         "events": len(events),
         "nonfinite_steps": sum(not math.isfinite(row["loss"]) for row in steps),
@@ -79,5 +92,5 @@ def _counts(steps: list[dict[str, Any]], events: list[dict[str, Any]]) -> dict[s
         "replays": sum(row["replays"] for row in steps),
         "detected": sum(event["detected"] for event in events),
         "masked": sum(event["masked"] for event in events),
-        "false_alarms": 0,
+        "false_alarms": len({alarm["step"] for alarm in alarms if alarm["false_alarm"]}),
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainsdc.analysis.records import value_digest
 from trainsdc.config.schema import RunConfig
+from trainsdc.protections import label
 from trainsdc.runs.inputs import Inputs
 from trainsdc.store.store import Slot, Store
 
@@ -81,22 +82,40 @@ class Run:
         return self.store.slot("baselines", _hash(clean=[slot.id for slot in self.clean]))
 
     @cached_property
+    def calibrations(self) -> dict[str, Slot]:
+        """For each protection that needs one."""
+        calibrators = {part.name: part.calibrator() for part in self.config.protection}
+        return {
+            name: self.store.slot(
+                "calibrations", _hash(checkpoint=self.checkpoint.id, name=name, settings=asdict(part))
+            )
+            for name, part in calibrators.items()
+            if part
+        }
+
+    @cached_property
     def result(self) -> Slot:
-        fault = self.config.fault.as_dict() if self.config.fault else None
-        name = _hash(baseline=self.baseline.id, fault=fault, on_nonfinite=self.config.train.on_nonfinite)
+        name = _hash(
+            baseline=self.baseline.id,
+            fault=self.config.fault.as_dict() if self.config.fault else None,
+            protection=self.config.as_dict()["protection"] or None,
+            on_nonfinite=self.config.train.on_nonfinite,
+        )
         return self.store.slot("runs", name)
 
     @property
     def label(self) -> str:
         fault = self.config.fault
         place = f"{fault.placement.module} {fault.placement.phase}" if fault else "no fault"
-        return f"{self.result.id} ({self.config.model.name}, {place})"
+        protected = f", {label(self.config.protection)}" if self.config.protection else ""
+        return f"{self.result.id} ({self.config.model.name}, {place}{protected})"
 
     def description(self) -> dict[str, Any]:
         """What a request and a result both record."""
         return {
             "baseline_id": self.baseline.id,
-            "protection": "none",
+            "protection": label(self.config.protection),
+            "calibration_ids": {name: slot.id for name, slot in self.calibrations.items()},
             "config": self.config.as_dict(),
             "inputs": asdict(self.inputs),
             "numerics": NUMERICS,

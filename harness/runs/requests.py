@@ -26,6 +26,6 @@ def record_requests(runs: Sequence[Run]) -> None:
     """From here on, each run is a row of the results, whatever becomes of it."""
     asked_at = time.time()
     for position, run in enumerate(runs):
-        needs = [slot.folder.parts[-2:] for slot in (run.checkpoint, *run.clean)]
+        needs = [slot.folder.parts[-2:] for slot in (run.checkpoint, *run.calibrations.values(), *run.clean)]
         request = {**run.description(), "needs": needs, "order": [asked_at, position]}
         run.store.ensure_document(run.result.folder / REQUEST, request)

@@ -14,7 +14,7 @@ from trainsdc.runs.cost import Cost, affordable_workers, estimate
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inputs import Pinner
 from trainsdc.runs.inventory import Inventory
-from trainsdc.runs.tasks import plan_tasks
+from trainsdc.runs.tasks import Task, plan_tasks, result_tasks
 from trainsdc.runs.validation import Validator, check_corpus, check_environment
 from trainsdc.runs.workers import Failure, run_jobs
 from trainsdc.store.atomic import write_document
@@ -30,8 +30,14 @@ class Progress(Protocol):
 class Sweep:
     """The unfinished runs of one command. Making one validates them all, and writes nothing."""
 
-    def __init__(self, runs: Sequence[Run], inventory: Inventory, problems: Problems) -> None:
-        self._runs = runs
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        inventory: Inventory,
+        problems: Problems,
+        tasks_of: Callable[[Run], list[Task]] = result_tasks,
+    ) -> None:
+        self.runs = runs
         self._inventory = inventory
         self._validator = Validator()
         torch.set_num_threads(1)  # Workers are forked, and a thread pool does not survive a fork.
@@ -39,7 +45,7 @@ class Sweep:
             with problems.collecting():
                 self._validator.check(run.config)
         problems.raise_any()
-        self.tasks = plan_tasks(runs, inventory)
+        self.tasks = plan_tasks((task for run in runs for task in tasks_of(run)), inventory)
 
     def cost(self, run: Run) -> Cost:
         return estimate(self._validator.survey(run.config), run.config.train)
@@ -47,7 +53,7 @@ class Sweep:
     def prepare(self, pinner: Pinner, progress: Progress) -> None:
         """The rest of validation: this machine against the store, and the corpora, which it tokenizes."""
         problems = Problems()
-        for run in {run.baseline: run for run in self._runs}.values():
+        for run in {(run.baseline, *run.calibrations.values()): run for run in self.runs}.values():
             with problems.collecting():
                 check_environment(run)
                 self._ensure_tokens(run, pinner, progress.tokenizing)
@@ -59,8 +65,8 @@ class Sweep:
         failures = {}
         left = {task.slot: task.steps for task in self.tasks}
         progress.begin(sum(left.values()), len(left))
-        gpus = torch.cuda.device_count() if any(run.config.train.device == "cuda" for run in self._runs) else 0
-        with closing(run_jobs(self.tasks, self._runs[0].config.workers or gpus or self._cpu_workers(), gpus)) as news:
+        gpus = torch.cuda.device_count() if any(run.config.train.device == "cuda" for run in self.runs) else 0
+        with closing(run_jobs(self.tasks, self.runs[0].config.workers or gpus or self._cpu_workers(), gpus)) as news:
             for task, ended in news:
                 steps = left[task.slot] if ended else 1
                 left[task.slot] -= steps
@@ -69,14 +75,14 @@ class Sweep:
                     progress.end(task.label, failed=ended.failure is not None)
                 if ended and ended.failure:
                     failures[task.label] = ended.failure
-                    if task.slot == task.run.result:
+                    if task.is_result:
                         with suppress(OSError):  # On a full disk, the list of failures still has it.
                             write_document(task.slot.folder / FAILURE, asdict(ended.failure))
         return failures
 
     def _cpu_workers(self) -> int:
-        threads = max(run.config.train.threads for run in self._runs)
-        return affordable_workers(threads, max(self.cost(run).memory_bytes for run in self._runs))
+        threads = max(run.config.train.threads for run in self.runs)
+        return affordable_workers(threads, max(self.cost(run).memory_bytes for run in self.runs))
 
     def _ensure_tokens(self, run: Run, pinner: Pinner, report: Callable[[int], object]) -> None:
         if self._inventory.has(run.tokens):

@@ -1,11 +1,12 @@
 """The records that a sweep still lacks, and the order in which they can be built."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from trainsdc.analysis.records import FAILURE
 from trainsdc.runs.baseline import Tick, build_checkpoint, build_clean_run, build_envelope
+from trainsdc.runs.calibration import build_calibration
 from trainsdc.runs.faulted import build_result
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inventory import Inventory
@@ -22,51 +23,55 @@ class Task:
     build: Callable[[Draft, Tick], None]
     needs: tuple[Slot, ...]
 
+    @property
+    def is_result(self) -> bool:
+        return self.slot == self.run.result
+
+    def is_done(self, inventory: Inventory) -> bool:
+        return inventory.has_result(self.run) if self.is_result else inventory.has(self.slot)
+
     def __call__(self, tick: Tick) -> None:
         with self.slot.locked():
-            # Another command may have built it while this one waited.
-            if not Inventory().has(self.slot, with_weights=self.slot == self.run.result and self._keeps_weights):
+            if not self.is_done(Inventory()):  # Another command may have built it while this one waited.
                 check_environment(self.run)
                 (self.slot.folder / FAILURE).unlink(missing_ok=True)
                 self.build(self.slot.draft(), tick)
 
-    @property
-    def _keeps_weights(self) -> bool:
-        return self.run.config.train.keep_weights
+
+def checkpoint_task(run: Run) -> Task:
+    steps = run.config.train.checkpoint_step
+    return Task(run, run.checkpoint, f"{run.config.model.name} checkpoint", steps, partial(build_checkpoint, run), ())
 
 
-def plan_tasks(runs: Sequence[Run], inventory: Inventory) -> list[Task]:
-    """Baselines first, so that no core waits for one at the end of a sweep."""
-    shared: dict[Slot, Task] = {}
-    results = []
-    for run in runs:
-        train, name = run.config.train, run.config.model.name
-        chain = [
-            Task(
-                run,
-                run.checkpoint,
-                f"{name} checkpoint",
-                train.checkpoint_step,
-                partial(build_checkpoint, run),
-                (),
-            ),
-            *(
-                Task(
-                    run,
-                    slot,
-                    f"{name} clean run {i}",
-                    train.steps,
-                    partial(build_clean_run, run, i),
-                    (run.checkpoint,),
-                )
-                for i, slot in enumerate(run.clean)
-            ),
-            Task(run, run.baseline, f"{name} envelope", 0, partial(build_envelope, run), tuple(run.clean)),
-        ]
-        for task in chain:
-            if not inventory.has(task.slot):
-                shared.setdefault(task.slot, task)
-        if not inventory.has_result(run):
-            needs = tuple(task.slot for task in chain)
-            results.append(Task(run, run.result, run.label, train.steps, partial(build_result, run), needs))
-    return [*shared.values(), *results]
+def calibration_tasks(run: Run) -> list[Task]:
+    calibrators = [calibrator for part in run.config.protection if (calibrator := part.calibrator())]
+    return [
+        Task(
+            run,
+            run.calibrations[part.name],
+            f"{run.config.model.name} calibration of {part.name}",
+            part.calibration_length,
+            partial(build_calibration, run, part),
+            (run.checkpoint,),
+        )
+        for part in calibrators
+    ]
+
+
+def result_tasks(run: Run) -> list[Task]:
+    """A result, after all that it stands on."""
+    steps, name = run.config.train.steps, run.config.model.name
+    clean = [
+        Task(run, slot, f"{name} clean run {replica}", steps, partial(build_clean_run, run, replica), (run.checkpoint,))
+        for replica, slot in enumerate(run.clean)
+    ]
+    envelope = Task(run, run.baseline, f"{name} envelope", 0, partial(build_envelope, run), tuple(run.clean))
+    shared = [checkpoint_task(run), *calibration_tasks(run), *clean, envelope]
+    needs = tuple(task.slot for task in shared)
+    return [*shared, Task(run, run.result, run.label, steps, partial(build_result, run), needs)]
+
+
+def plan_tasks(wanted: Iterable[Task], inventory: Inventory) -> list[Task]:
+    """Those not yet done, each once. Baselines come first, so that no core waits for one at a sweep's end."""
+    missing = {task.slot: task for task in wanted if not task.is_done(inventory)}
+    return sorted(missing.values(), key=lambda task: task.is_result)

@@ -1,6 +1,7 @@
 """The checks that need the model, the tokens or the store. All of them come before any training."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from trainsdc.analysis.records import Record, value_digest
@@ -37,6 +38,7 @@ class Validator:
         _check_model_fits_data(config, survey)
         if config.fault:
             _check_fault(config, survey)
+        _check_protections(config, survey)
         if config.train.ranks < 3:
             log.warning(
                 "With train.ranks=%d the order of summation cannot vary, so E is 0 and D/E is missing. Use 3 or "
@@ -75,6 +77,14 @@ def _check_fault(config: RunConfig, survey: Survey) -> None:
         planned_strikes(config, survey.taps)
 
 
+def _check_protections(config: RunConfig, survey: Survey) -> None:
+    train = config.train
+    with under_key(""):
+        for part in map(replace, config.protection):
+            part.attach(survey.taps, loss_scaler=train.precision == "fp16")
+            part.begin(dict.fromkeys(range(train.ranks), train.microbatches))
+
+
 def check_corpus(config: RunConfig, tokens: Record) -> None:
     train, counts = config.train, tokens.content["tokens"]
     corpus = f"data.path={config.data.path}" if config.data.path else "data=sotu"
@@ -86,7 +96,8 @@ def check_corpus(config: RunConfig, tokens: Record) -> None:
             f"tokens, and one step needs {train.tokens_per_step + 1:,} and {train.seq_len + 1:,}. Add text, or "
             "lower train.seq_len."
         )
-    passes = train.last_step * train.sequences_per_step / available
+    steps = max([train.steps, *(part.calibration_length for part in config.protection)])
+    passes = (train.checkpoint_step + steps) * train.sequences_per_step / available
     if passes > 1:
         log.warning(
             "The run will repeat its data: it makes %.1f passes over the %s training tokens of %s.",

@@ -14,7 +14,7 @@ from typing import Any, Protocol, cast
 import torch
 
 from trainsdc.analysis.records import StoreError
-from trainsdc.errors import ConfigError, RunError
+from trainsdc.errors import ConfigError, GuardError, RunError
 from trainsdc.injectors.errors import InjectionError
 
 
@@ -112,7 +112,7 @@ def _work(job: Job, sender: Connection, parent: int, gpu: int | None) -> None:
         if gpu is not None:
             torch.cuda.set_device(gpu)
         job(tick)
-    except (ConfigError, InjectionError, RunError, StoreError, OSError) as error:
+    except (ConfigError, GuardError, InjectionError, RunError, StoreError, OSError) as error:
         failure = Failure(str(error))
     except Exception as error:
         failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())

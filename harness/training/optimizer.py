@@ -32,6 +32,8 @@ def learning_rate(train: TrainConfig, step: int) -> float:
     """Linear warm-up, then a cosine down to `final_lr_ratio` of the peak."""
     if step < train.warmup_steps:
         return train.lr * (step + 1) / train.warmup_steps
+    if step >= train.schedule_steps:  # A calibration can outlast the schedule.
+        return train.lr * train.final_lr_ratio
     progress = (step - train.warmup_steps) / (train.schedule_steps - train.warmup_steps)
     return train.lr * (train.final_lr_ratio + (1 - train.final_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
 

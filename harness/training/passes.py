@@ -2,21 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class Context:
-    """Which pass this is: the unit of arithmetic is one microbatch of one rank."""
-
-    rank: int
-    microbatch: int
-    attempt: int = 0
-
+from trainsdc.injectors.context import Context
 
 Surround = Callable[[Context], AbstractContextManager[Any]]
 
@@ -43,7 +34,8 @@ def run_passes(
         for index, microbatch in enumerate(microbatches):
             with surround(Context(rank, index, attempt)):
                 loss = loss_fn(microbatch)
-                scale(loss / count).backward()
+                with torch.autocast(loss.device.type, enabled=False):  # In case the caller's encloses the step.
+                    scale(loss / count).backward()
             losses.setdefault(rank, []).append(loss.detach().reshape(()))
         for parameter in parameters:
             if parameter.grad is not None:

@@ -2,29 +2,31 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trainsdc.config.schema import TrainConfig
 from trainsdc.data.batches import Batches
+from trainsdc.injectors.context import Context
 from trainsdc.injectors.seeds import derive_seed, generator
+from trainsdc.protections import Protection
+from trainsdc.training.guard import Guard, Outcome
 from trainsdc.training.optimizer import build_optimizer, learning_rate
-from trainsdc.training.passes import Context, Surround, run_passes
+from trainsdc.training.passes import Surround
 from trainsdc.training.precision import arithmetic
 
 
 @dataclass(frozen=True)
 class StepReport:
     global_step: int
-    loss: float
-    rank_losses: list[float]
+    outcome: Outcome
     grad_norm: float
     lr: float
+    k: int
     skipped: bool
     seconds: float
 
@@ -44,6 +46,10 @@ class Trainer:
         self.optimizer = build_optimizer(model, config)
         self.scaler = torch.amp.GradScaler(config.device, enabled=config.precision == "fp16")
         self.global_step = 0
+        self.protect([])
+
+    def protect(self, protections: Iterable[Protection]) -> None:
+        self.guard = Guard(self.model, {part.name: asdict(part) for part in protections}, scaler=self.scaler)
 
     def logits(self, tokens: Tensor) -> Tensor:
         with arithmetic(self.config.precision, self.config.device):
@@ -72,14 +78,11 @@ class Trainer:
             rank: [self.batches.microbatch(step, rank, index) for index in range(config.microbatches)]
             for rank in summation_order(self.replica, step, config.ranks)
         }
-        losses = run_passes(self.parameters, self.loss, ranks, seeded, self.scaler.scale)
-        lr = learning_rate(config, step)
-        grad_norm, skipped = self._update(lr)
+        lr, k = learning_rate(config, step), self.guard.loss_exponent
+        outcome = self.guard.step_ranks(self.loss, ranks, seeded)
+        grad_norm, skipped = self._update(lr) if outcome.accepted else (math.nan, True)
         self.global_step += 1
-        with np.errstate(invalid="ignore"):
-            rank_losses = np.array(list(losses.values()), dtype=np.float64).mean(axis=1)
-            loss = float(rank_losses.mean())
-        return StepReport(step, loss, rank_losses.tolist(), grad_norm, lr, skipped, time.perf_counter() - started)
+        return StepReport(step, outcome, grad_norm, lr, k, skipped, time.perf_counter() - started)
 
     def _update(self, lr: float) -> tuple[float, bool]:
         self.scaler.unscale_(self.optimizer)

@@ -1,7 +1,9 @@
 """A family says where each module name lives in one transformers architecture."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from trainsdc.injectors.registry import Registry
 
@@ -39,9 +41,18 @@ Location = Output | Input | Stream | Attention
 
 @dataclass(frozen=True)
 class Family:
+    """`query_key` repeats what an attention module does to its inputs, up to the Q and K that it attends with."""
+
     modules: Mapping[str, Location]
+    query_key: Callable[[Any, dict[str, Any]], tuple[Any, Any]]
     blocks: str = "layers"
     attention: str = "self_attn"
+
+
+def stock_function(module: object, name: str) -> Any:
+    """A function of the transformers file that defines this module, or a class that it inherits from."""
+    files = (sys.modules[cls.__module__] for cls in type(module).__mro__)
+    return next(getattr(file, name) for file in files if hasattr(file, name))
 
 
 FAMILIES: Registry[Family] = Registry("model.family", __name__)

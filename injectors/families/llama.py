@@ -1,4 +1,23 @@
-from trainsdc.injectors.families import FAMILIES, Attention, Family, Input, Output, Stream
+from typing import Any
+
+from trainsdc.injectors.families import FAMILIES, Attention, Family, Input, Output, Stream, stock_function
+
+
+def heads(attention: Any, projection: Any, inputs: dict[str, Any]) -> Any:
+    """The projection's output as [batch, token, head, channel]."""
+    return projection(inputs["hidden_states"]).unflatten(-1, (-1, attention.head_dim))
+
+
+def rotate(attention: Any, query: Any, key: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    rotary = stock_function(attention, "apply_rotary_pos_emb")
+    return rotary(query.transpose(1, 2), key.transpose(1, 2), *inputs["position_embeddings"])
+
+
+def query_key(attention: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    return rotate(
+        attention, heads(attention, attention.q_proj, inputs), heads(attention, attention.k_proj, inputs), inputs
+    )
+
 
 LLAMA = FAMILIES.add(
     "llama",
@@ -23,5 +42,6 @@ LLAMA = FAMILIES.add(
             "down_proj": Output("mlp.down_proj"),
             "block_output": Output(""),
         },
+        query_key=query_key,
     ),
 )

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tracemalloc
 
 import datasets
@@ -41,6 +42,7 @@ SAVED = {
     "excel (1) [copy].CSV": as_csv(("ID", " Text"), delimiter=";").replace("\n", "\r\n").encode("utf-8-sig"),
     "titled.csv": ("My corpus,\n\n" + as_csv() + ",\n\n").encode(),
     "hinted.csv": ("sep=;\n" + as_csv(delimiter=";")).encode(),
+    "typed.csv": re.sub(r"(?m)^(id|\d),", r"\1, ", as_csv()).encode(),
     "unicode.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "plain.jsonl": JSONL.encode(),
     "windows.jsonl": ("\n" + JSONL.replace('"text"', '"Text"') + '\n{"text": null}')

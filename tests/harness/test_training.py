@@ -64,8 +64,8 @@ def test_a_clean_run_is_a_plain_pytorch_loop(precision):
         scaler.update()
 
         report = ours.step()
-        assert (report.loss, report.grad_norm) == (losses.mean(), norm.item())
-        assert report.rank_losses == losses.mean(axis=1).tolist()
+        assert (report.outcome.loss, report.grad_norm) == (losses.mean(), norm.item())
+        assert report.outcome.rank_losses == losses.mean(axis=1).tolist()
     assert same_bits(ours.parameters, parameters)
 
 
@@ -79,10 +79,10 @@ def test_the_cosine_is_that_of_transformers():
 
 def test_replicas_differ_only_by_rounding_even_with_dropout():
     runs = [trainer_for(small_model(attention_dropout=0.3), replica, precision="fp32") for replica in (0, 0, 1)]
-    first = [trainer.step().loss for trainer in runs]
+    first = [trainer.step().outcome.loss for trainer in runs]
     for trainer in runs:
         trainer.step()
-    assert first[0] == first[1] == first[2] != trainer_for(small_model(), precision="fp32").step().loss
+    assert first[0] == first[1] == first[2] != trainer_for(small_model(), precision="fp32").step().outcome.loss
     assert same_bits(runs[0].parameters, runs[1].parameters)
     assert not same_bits(runs[0].parameters, runs[2].parameters)
     torch.testing.assert_close(runs[0].parameters, runs[2].parameters, rtol=0, atol=1e-5)

@@ -1,0 +1,51 @@
+"""Intervals that assume little: D is heavy-tailed, and infinite for a diverged run."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+    def __format__(self, spec: str) -> str:
+        if math.isnan(self.value):
+            return "-"
+        value, low, high = (short(number) if not spec else format(number, spec) for number in vars(self).values())
+        return value if low == high == value else f"{value} [{low}, {high}]"
+
+
+NOTHING = Estimate(math.nan, math.nan, math.nan)
+
+
+def short(number: float) -> str:
+    return f"{number:.0f}" if 10 <= abs(number) < 1e6 else f"{number:.2g}"
+
+
+def median_interval(values: Iterable[float]) -> Estimate:
+    """From order statistics. Under 6 values no interval reaches 95%, and this is their range."""
+    ordered = sorted(value for value in values if not math.isnan(value))
+    count = len(ordered)
+    if not count:
+        return NOTHING
+    tails = np.cumsum([math.comb(count, below) / 2**count for below in range(count)])
+    cut = max(0, int((tails <= (1 - LEVEL) / 2).sum()) - 1)
+    low, high = ordered[(count - 1) // 2], ordered[count // 2]
+    return Estimate(low if low == high else (low + high) / 2, ordered[cut], ordered[-1 - cut])
+
+
+def share_interval(hits: int, trials: int) -> Estimate:
+    """Wilson's interval, in percent."""
+    if not trials:
+        return NOTHING
+    z = 1.959964
+    centre = (hits + z**2 / 2) / (trials + z**2)
+    half = z * math.sqrt(hits * (trials - hits) / trials + z**2 / 4) / (trials + z**2)
+    return Estimate(100 * hits / trials, 100 * max(0.0, centre - half), 100 * min(1.0, centre + half))

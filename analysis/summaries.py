@@ -1,0 +1,90 @@
+"""Tables over fault seeds. A row never mixes baselines, or any setting other than the seed."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from trainsdc.analysis.grouping import as_text, in_module_order, varying_settings
+from trainsdc.analysis.intervals import Estimate, median_interval, share_interval
+
+
+def summarize(results: pd.DataFrame) -> pd.DataFrame:
+    """Medians over seeds, each with an interval. A diverged run counts as infinite."""
+    columns = {name: results[name].astype("float64").to_numpy() for name in _NUMBERS}
+    status = results["status"].to_numpy()
+    rows = []
+    for setting, at in _cells(results):
+        finished = at[(status[at] == "ok") | (status[at] == "diverged")]
+        cell = {name: values[finished] for name, values in columns.items()}
+        rows.append(
+            {
+                **setting,
+                "seeds": len(finished),
+                **_columns("d_max_norm", median_interval(cell["d_max_norm"])),
+                **_columns("abs_d_final_norm", median_interval(abs(cell["d_final_norm"]))),
+                "abs_d_final": median_interval(abs(cell["d_final"])).value,
+                "diverged": int((status[at] == "diverged").sum()),
+                "saturated": int(cell["saturated"].sum()),
+                "with_nonfinite": int((cell["nonfinite_steps"] > 0).sum()),
+                "missing": len(at) - len(finished),
+                **{name: int(cell[name].sum()) for name in ("events", "detected", "masked", "replays", "false_alarms")},
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def recall(results: pd.DataFrame, events: pd.DataFrame, by: Sequence[str] = ("phase", "module")) -> pd.DataFrame:
+    """The percentage of faults detected, for each protected setting and each value of the events' `by`.
+
+    Masked faults are left out, and so are those of rejected steps, whose model was already broken.
+    """
+    protected = results[results["protection"] != "none"].reset_index(drop=True)
+    cells = list(_cells(protected))
+    owner = {run_id: number for number, (_, at) in enumerate(cells) for run_id in protected["run_id"].iloc[at]}
+    events = events.assign(cell=events["run_id"].map(owner)).dropna(subset="cell")
+    events = events[~events["rejected"].astype(bool)]
+    flags = events[["masked", "detected", "located"]].astype(bool).assign(faults=1)
+    order = {name: position for position, name in enumerate(in_module_order(events["module"]))}
+    counts = flags.groupby([events[column] for column in ("cell", *by)]).sum().reset_index()
+    counts = counts.sort_values(
+        ["cell", *by], key=lambda column: column.map(order) if column.name == "module" else column
+    )
+    return pd.DataFrame(
+        {
+            **cells[int(row["cell"])][0],
+            **{column: row[column] for column in (*by, "faults", "masked", "detected", "located")},
+            **_columns("recall", share_interval(row["detected"], row["faults"] - row["masked"])),
+        }
+        for row in counts.to_dict("records")
+    )
+
+
+def with_intervals_as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """For reading: each value and its two bounds become one column."""
+    for name in [column.removesuffix("_low") for column in table if column.endswith("_low")]:
+        bounds = [f"{name}_low", f"{name}_high"]
+        texts = [f"{Estimate(*numbers)}" for numbers in table[[name, *bounds]].to_numpy()]
+        table = table.assign(**{name: texts}).drop(columns=bounds)
+    return table
+
+
+_NUMBERS = (
+    *("d_max_norm", "d_final_norm", "d_final", "saturated", "nonfinite_steps"),
+    *("events", "detected", "masked", "replays", "false_alarms"),
+)
+
+
+def _cells(results: pd.DataFrame) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Each distinct setting, and the positions of its runs."""
+    keys = [column for column in dict.fromkeys(["model", *varying_settings(results)]) if column != "fault_seed"]
+    if results.groupby([as_text(results[key]) for key in keys])["baseline_id"].nunique().gt(1).any():
+        keys.append("baseline_id")
+    settings = results[keys].to_numpy(dtype=object)
+    positions = results.groupby([as_text(results[key]) for key in keys], sort=False).indices.values()
+    for at in sorted(positions, key=min):
+        yield dict(zip(keys, settings[at[0]], strict=True)), at
+
+
+def _columns(name: str, estimate: Estimate) -> dict[str, float]:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}

@@ -1,0 +1,72 @@
+from argparse import Namespace
+from dataclasses import replace
+
+from trainsdc.analysis.exponent_risk import LARGEST_SEARCHED, ExponentProfile
+from trainsdc.analysis.records import to_json
+from trainsdc.cli.output import print_rows
+from trainsdc.cli.run import carry_out, print_failures
+from trainsdc.config.compose import compose_runs
+from trainsdc.errors import Problems
+from trainsdc.runs.inputs import Pinner
+from trainsdc.runs.inventory import Inventory
+from trainsdc.runs.requests import identify
+from trainsdc.runs.sweep import Sweep
+from trainsdc.runs.tasks import calibration_tasks, checkpoint_task
+
+_BAR = 50
+
+
+def execute(args: Namespace) -> int:
+    problems, pinner = Problems(), Pinner()
+    [config] = compose_runs([*args.overrides, "protection=exponent_scaling"], False, args.config_dir, args.config_name)
+    runs = identify([replace(config, fault=None)], pinner, problems)
+    sweep = Sweep(
+        runs, Inventory(name_damage=True), problems, lambda run: [checkpoint_task(run), *calibration_tasks(run)]
+    )
+    if failures := carry_out(sweep, pinner):
+        print_failures(failures)
+        return 1
+    _print_choice(
+        ExponentProfile(**runs[0].calibrations["exponent_scaling"].open().content["state"]["profile"]), args.format
+    )
+    return 0
+
+
+def _print_choice(profile: ExponentProfile, form: str) -> None:
+    best = profile.best_k()
+    rows = [
+        {
+            "k": k,
+            "risk": profile.risk(k),
+            "times_least": profile.risk(k) / (profile.risk(best) or float("nan")),
+            "verdict": "chosen" if k == best else "admissible" if profile.admits(k) else "",
+        }
+        for k in range(min(LARGEST_SEARCHED, profile.largest_safe_k) + 1)
+    ]
+    if form == "json":
+        summary = {"k": best, "largest_safe_k": profile.largest_safe_k, "histogram": profile.histogram, "risks": rows}
+        return print(to_json(summary, indent=1))
+    if form == "table":
+        _print_histogram(profile)
+    print_rows(rows, list(rows[0]), form)
+    if form == "table":
+        print(f"\nSafe range: k from 0 to {profile.largest_safe_k} keeps every clean gradient finite.")
+        print(f"Choice: k = {best}")
+
+
+def _print_histogram(profile: ExponentProfile) -> None:
+    counts, total = profile.histogram, sum(profile.histogram)
+    print(f"Exponent codes of {total:,} clean gradient values ({counts[0] / total:.2%} are zero, and left out):")
+    bins = {low: sum(counts[max(low, 1) : low + 4]) for low in range(0, len(counts), 4)}
+    rows = [
+        {
+            "codes": f"{low}-{low + 3}",
+            "from": f"2^{low - 127}",
+            "count": count,
+            "": "#" * -(-_BAR * count // max(bins.values())),
+        }
+        for low, count in bins.items()
+        if count
+    ]
+    print_rows(rows, list(rows[0]))
+    print()

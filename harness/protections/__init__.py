@@ -1,0 +1,108 @@
+"""A protection reads taps or gradients and raises alarms. It is handed neither the trainer nor the faults."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+from torch import Tensor
+
+from trainsdc.errors import GuardError
+from trainsdc.injectors.context import Context
+from trainsdc.injectors.registry import Registry
+
+if TYPE_CHECKING:
+    from trainsdc.injectors.taps import Taps
+
+BUNDLES = {"none": (), "trainsdc": ("exponent_scaling", "qk_recompute", "residual_guard")}
+NON_FINITE = "non-finite"
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """`certain` says that the step is surely wrong, where otherwise it is only unusual."""
+
+    protection: str
+    reason: str
+    rank: int | None = None
+    microbatch: int | None = None
+    layer: int | None = None
+    certain: bool = False
+    attempt: int = 0
+
+
+@dataclass
+class Protection:
+    """A subclass's fields are its Hydra options, and its docstring's first line describes it.
+
+    For each attempt at a step the guard calls `begin`, `watch` around every pass, and `alarms`. It calls
+    `accept` for the attempt whose gradients it keeps, and for no other.
+    """
+
+    name: ClassVar[str]
+
+    def attach(self, taps: "Taps", loss_scaler: bool) -> None:
+        """Starts from nothing learnt, or raises GuardError if it cannot protect this model."""
+
+    def begin(self, microbatches: Mapping[int, int]) -> None:
+        """Takes the number of microbatches of each rank."""
+
+    def watch(self, context: Context) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def alarms(self) -> list[Alarm]:
+        return []
+
+    def accept(self, gradients: list[Tensor]) -> None:
+        """The only place where a protection may learn."""
+
+    @property
+    def loss_exponent(self) -> int:
+        """The guard multiplies the loss by 2 to this power, and divides the gradients by as much."""
+        return 0
+
+    @property
+    def inactive_because(self) -> str | None:
+        return None
+
+    def calibrator(self) -> Self | None:
+        """The settings whose calibration these can use, or None if they need none."""
+        return None
+
+    @property
+    def calibration_length(self) -> int:
+        return 0
+
+    def calibration(self) -> dict[str, Any]:
+        """After `calibration_length` clean steps: the state for a run that starts where those did."""
+        return self.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values only, so that it can be stored as JSON."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def require_seen(self, seen: bool) -> None:
+        if not seen:
+            raise GuardError(
+                f"{self.name} saw nothing of this pass, so it protects nothing. loss_fn must call the guarded "
+                "model itself, not a copy or an exported graph of it."
+            )
+
+
+PROTECTIONS: Registry[type[Protection]] = Registry("protection", __name__)
+P = TypeVar("P", bound=type[Protection])
+
+
+def register_protection(protection: P) -> P:
+    PROTECTIONS.add(protection.name, protection)
+    return protection
+
+
+def label(protections: Iterable[Protection]) -> str:
+    """As it is spelled after `protection=`."""
+    names = tuple(sorted(protection.name for protection in protections))
+    bundle = next((name for name, parts in BUNDLES.items() if parts == names), None)
+    return bundle or (names[0] if len(names) == 1 else f"[{','.join(names)}]")

@@ -1,0 +1,141 @@
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from trainsdc.analysis.exponent_risk import CODES, LARGEST_K, ExponentProfile
+from trainsdc.errors import GuardError
+from trainsdc.injectors.bits import raw_bits
+from trainsdc.injectors.context import Context
+from trainsdc.injectors.sites import Site
+from trainsdc.protections import Protection, register_protection
+
+if TYPE_CHECKING:
+    from trainsdc.injectors.taps import Taps
+
+SAMPLE = 16_384
+_NOT_IN_FP16 = (
+    "exponent_scaling cannot work in fp16, or beside a gradient scaler, which sets the scale itself. Use bf16 or "
+    "fp32, or protection=[qk_recompute,residual_guard]."
+)
+
+
+@register_protection
+@dataclass
+class ExponentScaling(Protection):
+    """Scales the backward pass by 2^k, so that a flipped exponent bit tends to shrink a gradient."""
+
+    name = "exponent_scaling"
+    k: int | Literal["auto"] = "auto"
+    interval: int = 25
+    # The bits that faults are assumed to flip. No k in the searched range helps against bit 7, the top one.
+    exponent_bits: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 6)
+
+    def __post_init__(self) -> None:
+        if self.k != "auto" and not 0 <= self.k <= LARGEST_K:
+            raise GuardError(f"k={self.k} is out of range. Choose 0 to {LARGEST_K}, or auto.")
+        if self.interval < 1:
+            raise GuardError(f"interval={self.interval} is not valid. Give 1 or more steps.")
+        if not self.exponent_bits or not set(self.exponent_bits) <= set(range(7)):
+            raise GuardError(f"exponent_bits={list(self.exponent_bits)} is not valid. List numbers from 0 to 6.")
+
+    def attach(self, taps: "Taps", loss_scaler: bool) -> None:
+        if loss_scaler:
+            raise GuardError(_NOT_IN_FP16)
+        self._taps = taps
+        linear = [name for name in taps.modules if name.endswith("_proj")]
+        self._sites = [Site(layer, name, "backward") for layer in range(len(taps.blocks)) for name in linear]
+        self._held: int | None = None
+        self._profile: ExponentProfile | None = None
+        self._age = 0
+
+    def begin(self, microbatches: Mapping[int, int]) -> None:
+        self._sampling = self._held is None or (self.k == "auto" and self._age + 1 >= self.interval)
+        self._codes: list[Tensor] = []
+        self._peaks: list[Tensor] = []
+
+    @contextmanager
+    def watch(self, context: Context) -> Iterator[None]:
+        with ExitStack() as stack:
+            for site in self._sites if self._sampling else ():
+                stack.enter_context(self._taps.read(site, self._sample))
+            yield
+        if self._sampling and not self._codes:
+            raise GuardError(
+                "exponent_scaling saw no gradient inside the guarded model's blocks, so it protects nothing. Train "
+                "some of their parameters, or leave it out."
+            )
+
+    def accept(self, gradients: list[Tensor]) -> None:
+        self._age += 1
+        if self._sampling and (profile := self._measure(gradients)):
+            self._adopt(profile)
+            self._age = 0
+
+    @property
+    def loss_exponent(self) -> int:
+        return self._held or 0
+
+    @property
+    def inactive_because(self) -> str | None:
+        return "measuring the gradients of a first step" if self._held is None else None
+
+    def calibrator(self) -> Self:
+        return replace(self, k="auto", interval=ExponentScaling.interval)
+
+    @property
+    def calibration_length(self) -> int:
+        return 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"k": self._held, "age": self._age, "profile": self._profile and asdict(self._profile)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._held, self._age, self._profile = state["k"], state["age"], None
+        if state["profile"]:
+            self._adopt(ExponentProfile(**state["profile"] | {"exponent_bits": list(self.exponent_bits)}))
+
+    def _sample(self, gradient: Tensor) -> None:
+        if gradient.dtype == torch.float16:
+            raise GuardError(_NOT_IN_FP16)
+        stride = max(1, gradient.numel() // SAMPLE)
+        while math.gcd(stride, gradient.shape[-1]) > 1:  # Or the sample would keep to a few channels.
+            stride += 1
+        self._codes.append(_exponent_codes(gradient.flatten()[::stride]).to(torch.uint8))
+        self._peaks.append(_peak(gradient))
+
+    def _measure(self, gradients: list[Tensor]) -> ExponentProfile | None:
+        """With the scaling undone. A step that has no finite gradients to show is passed over."""
+        scale = self.loss_exponent
+        inner, final = (float(torch.stack(peaks).max()) for peaks in (self._peaks, [_peak(g) for g in gradients]))
+        counts = torch.bincount(torch.cat(self._codes).cpu(), minlength=CODES).tolist()
+        histogram = [sum(counts[: scale + 1]), *counts[scale + 1 :], *[0] * scale]
+        if not math.isfinite(inner + final) or not any(histogram[1:]):
+            return None
+        top_code = int(_exponent_codes(torch.tensor(max(inner / 2**scale, final))))
+        return ExponentProfile(histogram, top_code, list(self.exponent_bits))
+
+    def _adopt(self, profile: ExponentProfile) -> None:
+        self._profile = profile
+        if self.k == "auto":
+            if self._held is None or not profile.admits(self._held):
+                self._held = profile.best_k()
+        elif self.k <= profile.largest_safe_k:
+            self._held = self.k
+        else:
+            raise GuardError(
+                f"exponent_scaling's k={self.k} overflows this model's clean gradients. Choose 0 to "
+                f"{profile.largest_safe_k}, or auto."
+            )
+
+
+def _exponent_codes(values: Tensor) -> Tensor:
+    return raw_bits(values.float()) >> 23 & 0xFF
+
+
+def _peak(tensor: Tensor) -> Tensor:
+    return torch.maximum(tensor.amax(), -tensor.amin()).float()

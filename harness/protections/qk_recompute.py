@@ -1,0 +1,73 @@
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from trainsdc.errors import GuardError
+from trainsdc.injectors.bits import raw_bits
+from trainsdc.injectors.context import Context
+from trainsdc.protections import Alarm, Protection, register_protection
+from trainsdc.protections.fingerprint import fingerprint
+
+if TYPE_CHECKING:
+    from trainsdc.injectors.taps import Taps
+
+
+@register_protection
+@dataclass
+class QKRecompute(Protection):
+    """Computes every layer's Q and K a second time, and compares them with those that enter attention."""
+
+    name = "qk_recompute"
+    compare: Literal["bits", "fingerprint"] = "bits"
+
+    def attach(self, taps: "Taps", loss_scaler: bool) -> None:
+        for layer in range(len(taps.blocks)):
+            for path, module in taps.attention(layer).named_modules():
+                nested = "." in path and not path.startswith(("v_proj", "o_proj"))
+                if nested and isinstance(module, nn.Dropout) and module.p:
+                    raise GuardError(
+                        f"qk_recompute cannot repeat {path}, which is dropout inside a projection. Set its rate to "
+                        "0, or leave qk_recompute out."
+                    )
+        self._taps = taps
+        self._checks: list[tuple[Context, int, Tensor]] = []
+
+    def begin(self, microbatches: Mapping[int, int]) -> None:
+        self._checks = []
+
+    @contextmanager
+    def watch(self, context: Context) -> Iterator[None]:
+        before = len(self._checks)
+        with ExitStack() as stack:
+            for layer in range(len(self._taps.blocks)):
+                stack.enter_context(self._taps.read_query_key(layer, partial(self._check, context, layer)))
+            yield
+        self.require_seen(len(self._checks) > before)
+
+    def alarms(self) -> list[Alarm]:
+        # The verdicts stay on the device until here, so there is one wait for it in a step, not one a layer.
+        differ = torch.stack([verdict for _, _, verdict in self._checks]).tolist()
+        return [
+            Alarm(self.name, "Q or K differs", context.rank, context.microbatch, layer, certain=True)
+            for (context, layer, _), different in zip(self._checks, differ, strict=True)
+            if different
+        ]
+
+    @torch.no_grad()
+    def _check(self, context: Context, layer: int, inputs: dict[str, Any], query: Tensor, key: Tensor) -> None:
+        again = self._taps.family.query_key(self._taps.attention(layer), inputs)
+        if again[1].shape != key.shape:
+            raise GuardError("qk_recompute cannot repeat keys that come from a cache. Pass no past key values.")
+        self._checks.append((context, layer, self._differs(query, again[0]) | self._differs(key, again[1])))
+
+    def _differs(self, first: Tensor, second: Tensor) -> Tensor:
+        if self.compare == "fingerprint":
+            return (fingerprint(first) != fingerprint(second)).any()
+        # As bits, so that a NaN equals itself and -0 does not equal 0. On a CPU this beats any().
+        low, high = (difference := raw_bits(first) ^ raw_bits(second)).amin(), difference.amax()
+        return (low | high) != 0

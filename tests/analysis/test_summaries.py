@@ -1,0 +1,33 @@
+import math
+
+import pytest
+from scipy import stats
+
+from trainsdc.analysis.intervals import median_interval, share_interval
+
+
+@pytest.mark.parametrize("count", [6, 8, 16, 31])
+def test_the_medians_interval_is_scipys(count):
+    values = stats.lognorm.rvs(1, size=count, random_state=0)
+    ours, theirs = median_interval(values), stats.quantile_test(values).confidence_interval()
+    assert (ours.low, ours.high) == (theirs.low, theirs.high)
+
+
+def test_few_values_give_their_range_and_a_diverged_run_ranks_worst():
+    assert f"{median_interval([2.0, math.inf, 1.0, math.nan])}" == "2 [1, inf]"
+
+
+def test_the_shares_interval_is_scipys():
+    ours, theirs = share_interval(3, 40), stats.binomtest(3, 40).proportion_ci(method="wilson")
+    assert (ours.low, ours.high) == pytest.approx((100 * theirs.low, 100 * theirs.high))
+
+
+def test_the_summary_and_recall_keep_settings_apart(filled, run, cli):
+    sweep = ["fault.seed=0,1,2", "fault.rate=1", "fault.phase=random", "fault.bit_pool=mantissa"]
+    rows = run("-m", *sweep, "protection=none,qk_recompute").rows
+    first, unprotected, protected = cli("results", filled, "--view", "summary", "--format", "json").rows
+    assert (first["seeds"], unprotected["seeds"], protected["events"]) == (1, 3, 21)
+    assert unprotected["abs_d_final"] == sorted(abs(row["d_final"]) for row in rows if row["protection"] == "none")[1]
+    backward, forward = cli("results", filled, "--view", "recall", "--format", "json").rows
+    assert (backward["recall"], forward["recall"], backward["faults"] + forward["faults"]) == (0, 100, 21)
+    assert "recall %" in cli("results", filled, "--view", "recall").out

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+from trainsdc.analysis import load_alarms, load_events, load_steps
+from trainsdc.analysis.exponent_risk import ExponentProfile
+from trainsdc.protections.qk_recompute import QKRecompute
+
+QUICK = [
+    f"protection.residual_guard.{setting}" for setting in ("window=4", "calibration_steps=8", "validation_steps=4")
+]
+EVERY_STEP = ["fault.rate=1", "fault.layer=random", "fault.rank=random"]
+
+
+def test_false_alarms_change_no_result_and_a_calibration_is_shared(filled, run):
+    calm, jumpy = run("-m", "fault=none", "protection=trainsdc", *QUICK, "protection.residual_guard.alpha=50,0.2").rows
+    assert [row[key] for row in (calm, jumpy) for key in ("d_max", "d_final", "weight_l2")] == [0] * 6
+    assert calm["replays"] == 0 < jumpy["replays"] == jumpy["false_alarms"] and calm["protection"] == "trainsdc"
+    assert load_alarms(filled)["false_alarm"].all() and len(list(filled.glob("calibrations/*"))) == 2
+    assert (load_steps(filled).query("run_id == @calm['run_id']")["k"] > 0).all()
+
+
+def test_when_all_faults_are_caught_d_is_zero_with_dropout_on(run, store):
+    settings = ["train.steps=24", "model.config.attention_dropout=0.1", "train.clean_runs=2"]
+    row = run(*settings, *EVERY_STEP, "fault.module=k_proj", "protection=qk_recompute").row
+    assert [row[key] for key in ("events", "detected", "replays", "false_alarms")] == [23, 23, 23, 0]
+    assert row["d_max"] == row["d_final"] == row["weight_l2"] == 0
+    events, alarms = load_events(store), load_alarms(store).drop_duplicates("step")
+    assert events[["step", "rank", "layer"]].values.tolist() == alarms[["step", "rank", "layer"]].values.tolist()
+    assert (set(events["rank"]), set(events["layer"])) == ({0, 1, 2, 3}, {0, 1, 2})
+
+
+def test_a_fault_is_masked_only_if_it_never_reached_attention(filled, run, monkeypatch):
+    lowest = [*EVERY_STEP, "fault.elements=1", "fault.bits=1", "fault.bit_pool=[0]", "protection=qk_recompute"]
+    fp32 = ["train.precision=fp32", "train.steps=40", "train.clean_runs=2", "train.seq_len=8", "train.ranks=2"]
+    row = run(*lowest, *fp32).row
+    assert row["masked"] > 0 and row["masked"] + row["detected"] == row["events"] and row["weight_l2"] == 0
+
+    monkeypatch.setattr(QKRecompute, "alarms", lambda self: [])
+    blind = run(*lowest, "fault.module=q_rope").row
+    assert (blind["events"], blind["detected"], blind["masked"]) == (7, 0, 0)
+
+
+def test_the_residual_guard_names_the_rank_and_sees_no_backward_fault(filled, run):
+    fault = [*EVERY_STEP, "fault.module=down_proj", "fault.elements=50%", "fault.bit_pool=no_top_exponent"]
+    guard = ["protection=residual_guard", *QUICK]
+    forward, backward = run("-m", *fault, *guard, "fault.phase=forward,backward").rows
+    assert (forward["detected"], forward["d_final"], backward["detected"]) == (7, 0, 0)
+    assert load_events(filled, [forward["run_id"]])["located"].all()
+
+
+def test_a_list_is_one_run_in_any_order_and_a_sweep_may_share_settings(filled, run):
+    lists = "protection=none,[qk_recompute,residual_guard],[residual_guard,qk_recompute]"
+    rows = run("-m", lists, *QUICK).rows
+    assert [row["protection"] for row in rows] == ["none", "[qk_recompute,residual_guard]"]
+
+
+def test_select_k(filled, cli, small, run):
+    chosen = json.loads(cli("select-k", *small, f"store={filled}", "--format", "json").out)
+    assert chosen["k"] == ExponentProfile(chosen["histogram"], 0, range(7)).best_k()
+    assert f"Choice: k = {chosen['k']}" in cli("select-k", *small, f"store={filled}").out
+    row = run("fault=none", "protection=exponent_scaling").row
+    assert load_steps(filled, [row["run_id"]]).query("replica.isna()")["k"].iloc[0] == chosen["k"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        (["protection=qk"], "Choose from: exponent_scaling"),
+        (["protection=[qk_recompute,residual]"], "Did you mean residual_guard?"),
+        (["protection=trainsdc", "train.ranks=2"], "at least 3 peers"),
+        (["protection=trainsdc", "train.precision=fp16"], "cannot work in fp16"),
+        (["protection=trainsdc", "protection.exponent_scaling.k=200"], "protection.exponent_scaling.k=200"),
+        (["protection=trainsdc", "protection.residual_guard.alfa=2"], "protection.residual_guard.alpha?"),
+        (["protection=trainsdc", "+protection.k=2"], "protection.k=2"),
+        (["protection.residual_guard.alpha=2"], "no run uses it"),
+    ],
+)
+def test_bad_protections(run, store, arguments, phrase):
+    outcome = run(*arguments)
+    assert outcome.code == 2 and phrase in outcome.err and not store.exists(), outcome.err
