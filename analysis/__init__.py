@@ -4,18 +4,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainsdc.analysis.loading import load_alarms, load_events, load_results, load_steps
+    from trainsdc.analysis.claims import check_claims
+    from trainsdc.analysis.loading import load_alarms, load_events, load_results, load_steps, load_traces
     from trainsdc.analysis.records import StoreError
+    from trainsdc.analysis.report import figures
+    from trainsdc.analysis.summaries import summarize
 
 # Imported on first use, so that the store's format can be read without pandas.
 _HOMES = {
     "StoreError": "records",
-    "load_alarms": "loading",
-    "load_events": "loading",
-    "load_results": "loading",
-    "load_steps": "loading",
+    "check_claims": "claims",
+    "figures": "report",
+    "summarize": "summaries",
+    **dict.fromkeys(("load_alarms", "load_events", "load_results", "load_steps", "load_traces"), "loading"),
 }
-__all__ = ["StoreError", "load_alarms", "load_events", "load_results", "load_steps"]
+__all__ = [
+    "StoreError",
+    "check_claims",
+    "figures",
+    "load_alarms",
+    "load_events",
+    "load_results",
+    "load_steps",
+    "load_traces",
+    "summarize",
+]
 
 
 def __getattr__(name: str) -> Any:

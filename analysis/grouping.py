@@ -1,11 +1,12 @@
 """Which runs may stand side by side: those that differ only in what a table or a figure shows."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import pandas as pd
 
-from trainsdc.analysis.schema import MODULE_ORDER, RESULT_COLUMNS, SETTINGS
+from trainsdc.analysis.schema import MODULE_ORDER, SETTINGS
 
 # These change no number, so runs that differ in them alone are one experiment.
 _IMMATERIAL = ("train.keep_weights", "train.activation_checkpointing")
@@ -19,34 +20,51 @@ class Group:
 
 def varying_settings(results: pd.DataFrame) -> list[str]:
     """The setting columns in which runs differ. Those that only follow from another are left out."""
-    others = [column for column in results if column not in (*RESULT_COLUMNS, *_IMMATERIAL)]
+    others = [column for column in results if "." in column and column not in _IMMATERIAL]
     varying = []
     for column in [*SETTINGS, "protection", *others]:
         section = SETTINGS.get(column, column).split(".")[0]
-        values = as_text(results[column])
-        if section in ("model", "fault", "protection") and column != section:
-            count = values.groupby(results[section]).nunique().max()
-        else:
-            count = values.nunique()
-        if count > 1:
+        if results[column].nunique(dropna=False) < 2:
+            continue
+        follows = section in ("model", "fault", "protection") and column != section
+        if not follows or results[column].groupby(results[section]).nunique(dropna=False).max() > 1:
             varying.append(column)
     return varying
 
 
-def split(results: pd.DataFrame, within: Collection[str]) -> list[Group]:
-    """Groups whose runs share a baseline and every setting but those in `within`."""
+def split(results: pd.DataFrame, within: Collection[str], named: bool = True) -> list[Group]:
+    """Groups whose runs share a baseline and every setting but those in `within`, in the order asked for.
+
+    A title gives the settings that tell its group from the others, after the model if `named`.
+    """
+    if results.empty:
+        return []
     keys = [column for column in varying_settings(results) if column not in within]
     labels = [as_text(results[column]) for column in ("baseline_id", *keys)]
     groups = [runs for _, runs in results.groupby(labels, sort=False)]
-    titles = [describe(runs.iloc[0], dict.fromkeys(["model", *keys])) for runs in groups]
+    titles = [describe(runs.iloc[0], dict.fromkeys(["model"] * named + keys)) for runs in groups]
+    counts = Counter(titles)
     return [
-        Group(title if titles.count(title) == 1 else f"{title}, baseline {runs['baseline_id'].iloc[0]}", runs)
+        Group(title if counts[title] == 1 else f"{title}, baseline {runs['baseline_id'].iloc[0]}", runs)
         for title, runs in zip(titles, groups, strict=True)
     ]
 
 
+def largest(groups: list[Group], most: int | None) -> list[Group]:
+    return sorted(groups, key=lambda group: -len(group.runs))[:most]
+
+
+def by_density(elements: Iterable[int | str]) -> list[int | str]:
+    """Sparsest first. A share is taken to be denser than a count."""
+    return sorted(set(elements), key=lambda value: (isinstance(value, str), float(str(value).removesuffix("%"))))
+
+
 def describe(run: pd.Series, columns: Iterable[str]) -> str:
-    return ", ".join(str(run[c]) if c == "model" else f"{c}={run[c]}" for c in columns if pd.notna(run[c]))
+    return ", ".join(
+        str(run[c]) if c == "model" else f"{c.removeprefix('protection.')}={run[c]}"
+        for c in columns
+        if pd.notna(run[c])
+    )
 
 
 def is_control(results: pd.DataFrame) -> pd.Series:

@@ -20,6 +20,7 @@ FAILURE = "failure.json"
 STEPS = "steps.parquet"
 EVENTS = "events.parquet"
 ALARMS = "alarms.parquet"
+ERRORS = "errors.parquet"
 WEIGHTS = "weights.safetensors"
 
 _STRING_OR_NONFINITE = re.compile(r'"(?:\\.|[^"\\])*"|Infinity|NaN')

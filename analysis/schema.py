@@ -5,7 +5,7 @@ import pyarrow as pa
 # The order of a forward pass, for tables and plots. A test holds it to the injectors' own list.
 MODULE_ORDER = (
     *("input_norm", "q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "q_rope", "k_rope", "attn_logits"),
-    *("attn_weights", "attn_context", "o_proj", "attn_residual", "post_attn_norm", "gate_proj", "up_proj"),
+    *("attn_weights", "attn_context", "o_proj", "attn_residual", "post_attn_norm", "router", "gate_proj", "up_proj"),
     *("mlp_act", "mlp_product", "down_proj", "block_output"),
 )
 
@@ -26,6 +26,7 @@ SETTINGS = {
     "precision": "train.precision",
     "on_nonfinite": "train.on_nonfinite",
 }
+K_COLUMN = "protection.exponent_scaling.k"
 MEASURES = (
     "d_max",
     "d_final",
@@ -118,3 +119,4 @@ ALARM_SCHEMA = pa.schema(
         "false_alarm": pa.bool_(),
     }
 )
+ERROR_SCHEMA = pa.schema({"layer": pa.int64(), "module": pa.string(), "r": pa.float64()})

@@ -7,6 +7,7 @@ import pandas as pd
 
 from trainsdc.analysis.grouping import as_text, in_module_order, varying_settings
 from trainsdc.analysis.intervals import Estimate, median_interval, share_interval
+from trainsdc.analysis.schema import HEADINGS
 
 
 def summarize(results: pd.DataFrame) -> pd.DataFrame:
@@ -34,13 +35,18 @@ def summarize(results: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def recall(results: pd.DataFrame, events: pd.DataFrame, by: Sequence[str] = ("phase", "module")) -> pd.DataFrame:
+def recall(
+    results: pd.DataFrame, events: pd.DataFrame, by: Sequence[str] = ("phase", "module"), keep: Sequence[str] = ()
+) -> pd.DataFrame:
     """The percentage of faults detected, for each protected setting and each value of the events' `by`.
 
     Masked faults are left out, and so are those of rejected steps, whose model was already broken.
     """
     protected = results[results["protection"] != "none"].reset_index(drop=True)
-    cells = list(_cells(protected))
+    cells = [
+        ({f"fault.{key}" if key in by else key: value for key, value in setting.items()}, at)
+        for setting, at in _cells(protected, keep)
+    ]
     owner = {run_id: number for number, (_, at) in enumerate(cells) for run_id in protected["run_id"].iloc[at]}
     events = events.assign(cell=events["run_id"].map(owner)).dropna(subset="cell")
     events = events[~events["rejected"].astype(bool)]
@@ -60,24 +66,28 @@ def recall(results: pd.DataFrame, events: pd.DataFrame, by: Sequence[str] = ("ph
     )
 
 
-def with_intervals_as_text(table: pd.DataFrame) -> pd.DataFrame:
-    """For reading: each value and its two bounds become one column."""
+def for_reading(table: pd.DataFrame) -> pd.DataFrame:
+    """Each value and its two bounds become one column, and counts that are all 0 are dropped."""
+    table = table[[column for column in table if column not in _COUNTS or table[column].any()]]
     for name in [column.removesuffix("_low") for column in table if column.endswith("_low")]:
         bounds = [f"{name}_low", f"{name}_high"]
         texts = [f"{Estimate(*numbers)}" for numbers in table[[name, *bounds]].to_numpy()]
         table = table.assign(**{name: texts}).drop(columns=bounds)
-    return table
+    return table.rename(columns=HEADINGS)
 
 
+_COUNTS = ("diverged", "saturated", "with_nonfinite", "missing", "detected", "masked", "replays", "false_alarms")
 _NUMBERS = (
     *("d_max_norm", "d_final_norm", "d_final", "saturated", "nonfinite_steps"),
     *("events", "detected", "masked", "replays", "false_alarms"),
 )
 
 
-def _cells(results: pd.DataFrame) -> Iterator[tuple[dict[str, Any], Any]]:
+def _cells(results: pd.DataFrame, keep: Sequence[str] = ()) -> Iterator[tuple[dict[str, Any], Any]]:
     """Each distinct setting, and the positions of its runs."""
-    keys = [column for column in dict.fromkeys(["model", *varying_settings(results)]) if column != "fault_seed"]
+    if results.empty:
+        return
+    keys = [column for column in dict.fromkeys(["model", *varying_settings(results), *keep]) if column != "fault_seed"]
     if results.groupby([as_text(results[key]) for key in keys])["baseline_id"].nunique().gt(1).any():
         keys.append("baseline_id")
     settings = results[keys].to_numpy(dtype=object)

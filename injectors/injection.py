@@ -12,9 +12,10 @@ from trainsdc.injectors.bits import raw_bits
 from trainsdc.injectors.errors import InjectionError, unknown
 from trainsdc.injectors.events import Event, describe
 from trainsdc.injectors.faults import FAULTS, Change, Fault, locate
+from trainsdc.injectors.hooks import recomputing
 from trainsdc.injectors.schedule import Placement, Strike
 from trainsdc.injectors.sites import INSIDE_ATTENTION
-from trainsdc.injectors.taps import Taps, recomputing
+from trainsdc.injectors.taps import Taps
 
 
 def with_change(tensor: Tensor, change: Change) -> Tensor:
@@ -28,7 +29,7 @@ class Injection:
     """A context manager that corrupts the first tensor to pass a site, and lists it in `events`."""
 
     def __init__(self, taps: Taps, fault: Fault, strike: Strike) -> None:
-        taps.check(strike.site)
+        taps.locate(strike.site)
         self.events: list[Event] = []
         self._taps, self._fault, self._strike = taps, fault, strike
         self._attached: ExitStack | None = None
@@ -106,7 +107,7 @@ def inject(
     model: nn.Module,
     *,
     module: str,
-    layer: int | str,
+    layer: int | str | None = None,
     phase: str = "forward",
     elements: int | float | str = 10,
     indices: Sequence[int] | None = None,
@@ -124,6 +125,8 @@ def inject(
     for name in options:
         if name not in known:
             raise InjectionError(unknown("option", name, known, f"is not one of {fault}'s"))
+    if layer is None and (layer := taps.split_path(module)[0]) is None:
+        raise InjectionError(f"layer= is needed. Choose 0 to {len(taps.blocks) - 1}, or random.")
     placement = Placement(
         module,
         layer if isinstance(layer, str) else layer.__index__(),

@@ -84,7 +84,7 @@ class Placement:
         return [
             Site(layer, module, phase)
             for layer in ([self.layer] if isinstance(self.layer, int) else range(layers))
-            for module in (modules if self.module == RANDOM else [self.module])
+            for module in (modules if self.module == RANDOM and modules else [self.module])
             for phase in (PHASES if self.phase == RANDOM else [self.phase])
         ]
 
@@ -103,7 +103,7 @@ class Placement:
             Strike(
                 Site(
                     pick("layer", step, layers, self.layer),
-                    modules[pick("module", step, len(modules))] if self.module == RANDOM else self.module,
+                    modules[pick("module", step, len(modules))] if self.module == RANDOM and modules else self.module,
                     PHASES[pick("phase", step, len(PHASES))] if self.phase == RANDOM else self.phase,
                 ),
                 self.elements,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MODULES = {
+ALL_MODULES = {
     "input_norm": "the norm that feeds attention",
     "q_proj": "the query projection",
     "k_proj": "the key projection",
@@ -17,6 +17,7 @@ MODULES = {
     "o_proj": "the attention output projection",
     "attn_residual": "the residual stream after the attention write-back",
     "post_attn_norm": "the norm that feeds the MLP",
+    "router": "the router's scores, in a mixture of experts",
     "gate_proj": "the MLP's gate projection",
     "up_proj": "the MLP's up projection",
     "mlp_act": "the MLP's activation",
@@ -24,6 +25,7 @@ MODULES = {
     "down_proj": "the MLP's down projection",
     "block_output": "the residual stream after the MLP write-back",
 }
+MODULES = tuple(name for name in ALL_MODULES if name != "router")  # The paper's twenty.
 QK_PATH = ("q_proj", "k_proj", "q_norm", "k_norm", "q_rope", "k_rope")
 INSIDE_ATTENTION = ("attn_logits", "attn_weights")
 PHASES = ("forward", "backward")

@@ -1,68 +1,37 @@
-"""The only code that touches hooks. At a site, writers run before readers."""
+"""The only way to a model's hooks. At a site, writers run before readers."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from trainsdc.injectors.anatomy import Anatomy, find_decoder
 from trainsdc.injectors.attention import Visit, tap_attention
-from trainsdc.injectors.errors import InjectionError, unknown
-from trainsdc.injectors.families import FAMILIES, Attention, Location, Output, Stream
-from trainsdc.injectors.sites import INSIDE_ATTENTION, MODULES, PHASES, Site
+from trainsdc.injectors.families import FAMILIES, Attention, Family, Input, Location, Multiply, Output, Part, Stream
+from trainsdc.injectors.hooks import Tap, read_arguments, recomputing, tap_input, tap_multiply, tap_output
+from trainsdc.injectors.lookalikes import find_lookalike
+from trainsdc.injectors.sites import Site
 
 Reader = Callable[[Tensor], object]
 Writer = Callable[[Tensor], Tensor | None]
-Tap = AbstractContextManager[Any]
+
+_HOOKS = {Output: tap_output, Part: tap_output, Input: tap_input, Stream: tap_input, Multiply: tap_multiply}
 
 
-def recomputing() -> bool:
-    """Whether this forward code is activation checkpointing's repeat, inside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
+class Taps(Anatomy):
+    """Reads and writes the sites of one model. A tap is a context manager, and leaves nothing behind."""
 
-
-class Taps:
-    """The sites of one transformers model. A tap is a context manager, and leaves nothing behind."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.decoder = _find_decoder(model)
-        self.family_name: str = self.decoder.config.model_type
-        if self.family_name not in FAMILIES.all():
-            raise InjectionError(unknown("model.family", self.family_name, FAMILIES.all(), "is not supported"))
-        self.family = FAMILIES[self.family_name]
-        self.blocks = list(self.decoder.get_submodule(self.family.blocks))
-        self._fused = self.decoder.config._attn_implementation != "eager"
-
-    @property
-    def modules(self) -> list[str]:
-        """The module names that can be tapped in this model, in the order of a forward pass."""
-        hidden = INSIDE_ATTENTION if self._fused else ()
-        return [name for name in MODULES if name in self.family.modules and name not in hidden]
+    def __init__(self, model: nn.Module, family: Family | None = None) -> None:
+        decoder = find_decoder(model)
+        known = family or FAMILIES.all().get(decoder.config.model_type)
+        super().__init__(model, decoder, known or find_lookalike(decoder, Taps))
 
     @property
     def checkpointing(self) -> bool:
         """Whether transformers' own activation checkpointing is on."""
         return any(getattr(block, "gradient_checkpointing", False) for block in self.blocks)
-
-    def check(self, site: Site) -> None:
-        if site.module not in MODULES:
-            raise InjectionError(unknown("module", site.module, self.modules))
-        if site.module not in self.family.modules:
-            raise InjectionError(
-                f"module={site.module} does not exist in the {self.family_name} family. "
-                f"Choose from: {', '.join(self.modules)}."
-            )
-        if site.module not in self.modules:
-            raise InjectionError(
-                f"module={site.module} is inside fused attention, which never forms that tensor. Use "
-                "model.attention=eager, or attn_implementation='eager' when loading a model yourself."
-            )
-        if site.layer not in range(len(self.blocks)):
-            raise InjectionError(f"layer={site.layer} is out of range. Choose 0 to {len(self.blocks) - 1}.")
-        if site.phase not in PHASES:
-            raise InjectionError(unknown("phase", site.phase, PHASES))
 
     def read(self, site: Site, reader: Reader) -> Tap:
         """Shows `reader` the site's tensor once for each pass, after any writer."""
@@ -83,10 +52,10 @@ class Taps:
 
     def read_attention_inputs(self, layer: int, reader: Callable[[dict[str, Any]], object]) -> Tap:
         """Shows `reader` the keyword arguments of a block's attention module, hidden_states among them."""
-        return _read_arguments(self.attention(layer), reader)
+        return read_arguments(self.attention(layer), reader)
 
     def read_block_input(self, layer: int, reader: Reader) -> Tap:
-        return _read_arguments(self.blocks[layer], lambda inputs: reader(inputs["hidden_states"].detach()))
+        return read_arguments(self.blocks[layer], lambda inputs: reader(inputs["hidden_states"].detach()))
 
     def read_query_key(self, layer: int, reader: Callable[[dict[str, Any], Tensor, Tensor], object]) -> Tap:
         """Shows `reader` the attention module's inputs, and the Q and K that really enter attention."""
@@ -107,25 +76,22 @@ class Taps:
         return stack
 
     def around_forward(self, before: Callable[[], object], after: Callable[[Tensor], object]) -> Tap:
-        """Calls `before` as a forward pass begins, and `after` with its last hidden state."""
+        """Calls `before` as a forward pass reaches the first block, and `after` with the last one's output."""
 
-        def on_enter(module: nn.Module, args: Any) -> None:
-            before()
-
-        def on_exit(module: nn.Module, args: Any, output: Any) -> None:
-            after(output[0])
+        def on_exit(hidden: Tensor) -> Tensor:
+            if not recomputing():
+                after(hidden)
+            return hidden
 
         stack = ExitStack()
-        stack.enter_context(self.decoder.register_forward_pre_hook(on_enter))
-        stack.enter_context(self.decoder.register_forward_hook(on_exit))
+        stack.enter_context(read_arguments(self.blocks[0], lambda inputs: before()))
+        stack.enter_context(tap_output(self.blocks[-1], on_exit, first=False))
         return stack
 
-    def attention(self, layer: int) -> nn.Module:
-        return self.blocks[layer].get_submodule(self.family.attention)
-
     def _attach(self, site: Site, writer: Writer, first: bool) -> Tap:
-        self.check(site)
-        location = self.family.modules[site.module]
+        location = self.locate(site)
+        if isinstance(location, Part):
+            writer = partial(_write_part, partial(location.view, self.attention(site.layer)), writer)
 
         def on_gradient(tensor: Tensor) -> Tensor:
             if tensor.requires_grad:
@@ -146,26 +112,13 @@ class Taps:
     def _hook(self, layer: int, location: Location, visit: Visit, first: bool) -> Tap:
         if isinstance(location, Attention):
             return tap_attention(self.attention(layer), location.role, visit, first)
-        module = self.blocks[layer].get_submodule(location.path)
-        if isinstance(location, Output):
-            return module.register_forward_hook(lambda _, args, output: visit(output), prepend=first)
-        return module.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]), prepend=first)
+        return _HOOKS[type(location)](self.blocks[layer].get_submodule(location.path), visit, first)
 
 
-def _read_arguments(module: nn.Module, reader: Callable[[dict[str, Any]], object]) -> Tap:
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not recomputing():
-            reader({"hidden_states": args[0], **kwargs} if args else kwargs)
-
-    return module.register_forward_pre_hook(hook, with_kwargs=True)
-
-
-def _find_decoder(model: nn.Module) -> Any:
-    """The stack of blocks, beneath any head and any wrapper."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module.base_model
-    raise InjectionError(
-        f"{type(model).__name__} is not a transformers model, and contains none. "
-        f"Supported families: {', '.join(FAMILIES.all())}."
-    )
+def _write_part(view: Callable[[Tensor], Tensor], writer: Writer, whole: Tensor) -> Tensor | None:
+    values = writer(view(whole))
+    if values is None:
+        return None
+    changed = whole.detach().clone()
+    view(changed).copy_(values)
+    return changed

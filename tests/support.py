@@ -1,11 +1,15 @@
-"""Small models, and ways of looking at them that use none of trainsdc's own code."""
+"""Small models, and ways of looking at them."""
 
 import random
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from trainsdc.injectors.sites import PHASES, Site
+from trainsdc.injectors.taps import Taps
 
 SHAPE = {
     "num_hidden_layers": 2,
@@ -58,6 +62,21 @@ def one_pass(model, batch=None, autocast=None):
     return [loss.detach(), *(p.grad.clone() for p in model.parameters())]
 
 
+def all_sites(model, layer=1, **how):
+    """Through taps: every tensor and gradient of one layer, and the pass's own results."""
+    taps, seen = Taps(model), {}
+
+    def keep(key, tensor):
+        assert key not in seen
+        seen[key] = tensor.clone()
+
+    with ExitStack() as stack:
+        for module in taps.modules:
+            for phase in PHASES:
+                stack.enter_context(taps.read(Site(layer, module, phase), partial(keep, (module, phase))))
+        return seen, one_pass(model, **how)
+
+
 def bits(tensor):
     return tensor.detach().contiguous().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
 
@@ -78,6 +97,7 @@ def is_untouched(model):
         and not module._forward_pre_hooks
         and getattr(module, "config", model.config) is model.config
         for module in model.modules()
+        if module is not model.get_input_embeddings()  # transformers hooks this one itself.
     )
 
 

@@ -26,8 +26,12 @@ def tidy(axes: Axes) -> None:
     axes.tick_params(labelsize=9)
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def check_picture_name(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise StoreError(f"{path} is not a picture's name. End it with one of: {', '.join(FORMATS)}.")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    check_picture_name(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=150)

@@ -18,3 +18,7 @@ sweep:
   - <<: *grid
     protection: none
     train.on_nonfinite: skip
+  - <<: *grid  # More seeds for the rows that the claims compare.
+    fault.seed: range(4,8)
+    fault.elements: 10,10%
+    protection: qk_recompute,residual_guard,exponent_scaling,trainsdc

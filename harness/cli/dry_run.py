@@ -2,9 +2,10 @@ import sys
 
 import pandas as pd
 
+from trainsdc.analysis.cells import plain_rows
 from trainsdc.analysis.grouping import varying_settings
-from trainsdc.analysis.loading import settings_row
-from trainsdc.cli.output import plain_rows, print_rows
+from trainsdc.analysis.rows import settings_row
+from trainsdc.cli.output import print_rows
 from trainsdc.errors import Problems
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inventory import Inventory

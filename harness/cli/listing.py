@@ -20,13 +20,12 @@ def execute(args: Namespace) -> int:
 
 def _modules() -> list[dict[str, str]]:
     from trainsdc.injectors.families import FAMILIES
-    from trainsdc.injectors.sites import MODULES
+    from trainsdc.injectors.sites import ALL_MODULES
 
     rows = []
-    for name, description in MODULES.items():
-        having = [family for family, layout in FAMILIES.all().items() if name in layout.modules]
-        families = "all" if len(having) == len(FAMILIES.all()) else ", ".join(having)
-        rows.append({"name": name, "tensor": description, "families": families})
+    for name, description in ALL_MODULES.items():
+        lacking = [family for family, layout in FAMILIES.all().items() if name not in layout.modules]
+        rows.append({"name": name, "tensor": description, "not in": ", ".join(lacking)})
     return rows
 
 

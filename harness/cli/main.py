@@ -63,13 +63,24 @@ def build_parser() -> argparse.ArgumentParser:
     takes_format(results)
     results.add_argument(
         "--view",
-        choices=("runs", "summary", "recall"),
+        choices=("runs", "summary", "recall", "claims"),
         default="runs",
-        help="a row for each run (default), medians over fault seeds, or recall by module and phase",
+        help="a row for each run (default), medians over fault seeds, recall by module and phase, or the paper's claims",
     )
     results.add_argument("--plot", type=Path, metavar="FILE", help="also draw D/E by module, as PNG, PDF or SVG")
 
     takes_store(command("status", "status", "count done, running, failed and missing runs; exit 1 unless all are done"))
+
+    report = command("report", "report", "write a store's findings, figures and tables as one HTML page")
+    takes_store(report)
+    report.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the store")
+    report.add_argument("--export", type=Path, metavar="DIR", help="also save PDF, PNG, CSV and LaTeX files here")
+
+    trace = command("trace", "trace", "follow one fault's relative error through every later module")
+    takes_config(trace)
+    takes_format(trace)
+    trace.add_argument("-m", "--multirun", action="store_true", help="trace each fault of a sweep")
+    trace.add_argument("--plot", type=Path, metavar="FILE", help="the heat map; default: a PNG in the store")
 
     select_k = command("select-k", "select_k", "choose exponent scaling's k from the clean gradients at the checkpoint")
     takes_config(select_k)

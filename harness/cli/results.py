@@ -4,22 +4,30 @@ from typing import Any
 
 import pandas as pd
 
+from trainsdc.analysis.cells import plain_rows
+from trainsdc.analysis.claims import claims_of
+from trainsdc.analysis.contents import Contents
 from trainsdc.analysis.grouping import varying_settings
-from trainsdc.analysis.loading import load_events, load_results
 from trainsdc.analysis.schema import HEADINGS
-from trainsdc.analysis.summaries import recall, summarize, with_intervals_as_text
-from trainsdc.cli.output import plain_rows, print_rows
+from trainsdc.analysis.summaries import for_reading, recall, summarize
+from trainsdc.cli.output import print_rows
 
 _SHOWN = ("d_max_norm", "d_final_norm", "d_max", "d_final")
 
 
 def execute(args: Namespace) -> int:
-    results = load_results(args.store)
-    if args.view == "runs" or results.empty:
+    contents = Contents(args.store)
+    results = contents.results
+    if args.view == "claims":
+        claims = claims_of(contents)
+        brief = ["number", "bit_pool", "verdict", "pairs", "ours", "note"]
+        print_summary(claims[brief] if args.format == "table" else claims, args.format)
+    elif args.view == "runs" or results.empty:
         print_results(results, args.format)
     else:
-        table = summarize(results) if args.view == "summary" else recall(results, load_events(args.store))
-        print_summary(table, args.format)
+        print_summary(
+            summarize(results) if args.view == "summary" else recall(results, contents.protected_events), args.format
+        )
     if args.plot:
         from trainsdc.analysis.plots import save_figure
         from trainsdc.analysis.plots.modules import plot_modules
@@ -55,8 +63,7 @@ def print_summary(table: pd.DataFrame, form: str) -> None:
     if table.empty:
         print("No protected run has finished. Start one with `trainsdc run protection=trainsdc`.", file=sys.stderr)
     if form == "table":
-        always = [column for column in table if table[column].dtype != int or table[column].any()]
-        table = with_intervals_as_text(table[always]).rename(columns=HEADINGS)
+        table = for_reading(table)
     print_rows(plain_rows(table), list(table.columns), form)
 
 

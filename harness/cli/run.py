@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def execute(args: Namespace) -> int:
-    problems, pinner, inventory = Problems(), Pinner(), Inventory(name_damage=True)
+    problems, pinner, inventory = Problems(), Pinner(dry=args.dry_run), Inventory(name_damage=True)
     configs = compose_runs(args.overrides, args.multirun, args.config_dir, args.config_name, problems)
     if args.cfg:
         problems.raise_any()

@@ -72,6 +72,12 @@ def _check_model(model: ModelConfig) -> None:
 
 
 def _check_data(data: DataConfig) -> None:
+    if data.mix:
+        if data.source != "hub" or data.path:
+            raise ConfigError("data.mix needs data=hub, and takes the place of data.path. Give each part a path.")
+        for part, _ in data.parts().values():
+            _check_data(part)
+        return
     if data.source == "sotu" and data.path:
         raise ConfigError(f"data.path={data.path} needs data=files or data=hub.")
     if data.source != "sotu" and not data.path:

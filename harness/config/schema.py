@@ -1,9 +1,9 @@
 """Every setting, with its default and its range. docs/configuration.md describes them."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from trainsdc.config.fields import Range
+from trainsdc.config.fields import Range, build, convert
 from trainsdc.injectors.faults import Fault
 from trainsdc.injectors.schedule import Placement
 from trainsdc.protections import Protection
@@ -26,6 +26,16 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class MixPart:
+    path: str = ""
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    column: str = "text"
+    weight: Positive = 1.0
+
+
+@dataclass(frozen=True)
 class DataConfig:
     source: Literal["sotu", "files", "hub"] = "sotu"
     path: str | None = None
@@ -39,6 +49,16 @@ class DataConfig:
     tokenizer_revision: str | None = None
     held_out: Annotated[float, Range(above=0, at_most=0.5)] = 0.05
     max_tokens: Count | None = None
+    mix: dict[str, Any] | None = field(default=None, hash=False)
+
+    def parts(self) -> dict[str, tuple["DataConfig", float]]:
+        """Each corpus of the mix as a config of its own, with its weight."""
+        found = {}
+        for name, settings in (self.mix or {}).items():
+            part = asdict(build(MixPart, convert(settings, dict, f"data.mix.{name}"), f"data.mix.{name}."))
+            weight = part.pop("weight")
+            found[name] = replace(self, mix=None, **part), weight
+        return found
 
 
 @dataclass(frozen=True)

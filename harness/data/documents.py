@@ -1,5 +1,6 @@
 """Any corpus as a stream of documents."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from trainsdc.data.tables import read_csv, read_json, read_parquet, text_of
 from trainsdc.data.text import natural_unit, read_text
 from trainsdc.errors import ConfigError, brief
 
+log = logging.getLogger(__name__)
+
 _LEADING_BLANK_LINES = re.compile(r"\s*\n")
 
 
@@ -20,10 +23,27 @@ def documents(data: DataConfig, files: list[Path]) -> Iterator[str]:
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    if data.mix:
+        yield from _mixed(data)
+        return
     for text in _from_hub(data) if data.source == "hub" else _from_files(data, files):
         blank = _LEADING_BLANK_LINES.match(text)
         if text := text[blank.end() if blank else 0 :].rstrip():
             yield text
+
+
+def _mixed(data: DataConfig) -> Iterator[str]:
+    """Always from the part that is furthest behind its share of the text. It ends when any part does."""
+    parts = {name: (documents(part, []), weight) for name, (part, weight) in data.parts().items()}
+    taken = dict.fromkeys(parts, 0.0)
+    while True:
+        name = min(taken, key=taken.__getitem__)
+        stream, weight = parts[name]
+        if (text := next(stream, None)) is None:
+            log.warning("data.mix.%s has run out, so the mix ends there.", name)
+            return
+        taken[name] += len(text) / weight
+        yield text
 
 
 def _from_files(data: DataConfig, files: list[Path]) -> Iterator[str]:

@@ -24,7 +24,10 @@ def estimate(survey: Survey, train: TrainConfig) -> Cost:
     parameters = sum(p.numel() for p in survey.model.parameters())
     logits = shape.vocab_size * train.batch_size * train.seq_len
     # A multiply costs 2 FLOPs for each weight and token forward, and 4 backward. Attention has two more.
-    weights = sum(p.numel() for block in survey.taps.blocks for p in block.parameters() if p.ndim >= 2)
+    matrices = [p for block in survey.taps.blocks for p in block.parameters() if p.ndim >= 2]
+    weights = sum(
+        p.numel() if p.ndim == 2 else p[0].numel() * getattr(shape, "num_experts_per_tok", len(p)) for p in matrices
+    )
     contexts = sum(t.shape[-1] for (_, module), t in survey.tensors.items() if module == "attn_context")
     per_token = 6 * (weights + shape.vocab_size * shape.hidden_size + 2 * contexts * train.seq_len)
     activations = sum(tensor.numel() for tensor in survey.tensors.values())

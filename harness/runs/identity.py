@@ -103,6 +103,13 @@ class Run:
         )
         return self.store.slot("runs", name)
 
+    @cached_property
+    def trace(self) -> Slot:
+        fault = self.config.as_dict()["fault"]
+        return self.store.slot(
+            "traces", _hash(checkpoint=self.checkpoint.id, fault=fault, steps=self.config.train.steps)
+        )
+
     @property
     def label(self) -> str:
         fault = self.config.fault

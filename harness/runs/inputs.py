@@ -16,6 +16,8 @@ from trainsdc.errors import ConfigError, brief
 
 log = logging.getLogger(__name__)
 
+UNREACHED = "unreached"
+
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.model")
 _MODEL_FILES = ("config.json", "*.safetensors", "*.safetensors.index.json")
 
@@ -31,10 +33,11 @@ class Inputs:
 class Pinner:
     """Reads each input once for a whole sweep. Files are judged by content, never by their times."""
 
-    def __init__(self) -> None:
+    def __init__(self, dry: bool = False) -> None:
+        self._dry = dry
         self.files = cache(corpus_files)
         self._file_digest = cache(file_digest)
-        self._revision = cache(_hub_revision)
+        self._revision = cache(self._revision_of)
         self._corpus = cache(self._pin_corpus)
         self._own_tokenizer = cache(_own_tokenizer)
 
@@ -93,6 +96,10 @@ class Pinner:
         return str(folder), None, self._digest(files)
 
     def _pin_corpus(self, data: DataConfig) -> tuple[DataConfig, str]:
+        if data.mix:
+            pinned = {name: self._corpus(part) for name, (part, _) in data.parts().items()}
+            mix = {name: data.mix[name] | {"revision": part.revision} for name, (part, _) in pinned.items()}
+            return replace(data, mix=mix), value_digest([digest for _, digest in pinned.values()])
         if data.source != "hub":
             files = self.files(data)
             return data, value_digest([self._digest(files), [file_format(file) for file in files]])
@@ -102,6 +109,16 @@ class Pinner:
             return data, value_digest([self._digest(files), [str(file.relative_to(folder)) for file in files]])
         revision = self._revision("data.path", str(data.path), data.revision, None)
         return replace(data, revision=revision), f"{data.path}@{revision}"
+
+    def _revision_of(self, key: str, name: str, revision: str | None, anchor: str | None) -> str:
+        """A dry run needs no text, so it goes on without a corpus or a tokenizer that is out of reach."""
+        try:
+            return _hub_revision(key, name, revision, anchor)
+        except ConfigError:
+            if not self._dry or key == "model.path":
+                raise
+        log.warning("%s=%s is out of reach. It was not checked, and the run ids are provisional.", key, name)
+        return UNREACHED
 
     def _digest(self, files: list[Path]) -> str:
         try:

@@ -10,6 +10,7 @@ from trainsdc.runs.calibration import build_calibration
 from trainsdc.runs.faulted import build_result
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inventory import Inventory
+from trainsdc.runs.trace import build_trace
 from trainsdc.runs.validation import check_environment
 from trainsdc.store.store import Draft, Slot
 
@@ -69,6 +70,11 @@ def result_tasks(run: Run) -> list[Task]:
     shared = [checkpoint_task(run), *calibration_tasks(run), *clean, envelope]
     needs = tuple(task.slot for task in shared)
     return [*shared, Task(run, run.result, run.label, steps, partial(build_result, run), needs)]
+
+
+def trace_tasks(run: Run) -> list[Task]:
+    trace = Task(run, run.trace, f"trace {run.trace.id}", 1, partial(build_trace, run), (run.checkpoint,))
+    return [checkpoint_task(run), trace]
 
 
 def plan_tasks(wanted: Iterable[Task], inventory: Inventory) -> list[Task]:

@@ -12,9 +12,10 @@ from trainsdc.errors import ConfigError, under_key
 from trainsdc.injectors.schedule import Strike
 from trainsdc.runs.faults import planned_strikes
 from trainsdc.runs.identity import Run
+from trainsdc.runs.inputs import UNREACHED
 from trainsdc.training.environment import MUST_MATCH, describe_environment
 from trainsdc.training.optimizer import read_moments
-from trainsdc.training.survey import Survey, survey_model
+from trainsdc.training.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Validator:
         train = config.train
         key = value_digest([config.as_dict()["model"], train.batch_size, train.seq_len, train.precision])
         if key not in self._surveys:
-            survey = survey_model(config.model, train)
+            survey = Survey(config.model, train)
             if config.model.optimizer_state != "none":
                 read_moments(Path(config.model.optimizer_state), survey.model)
             self._surveys[key] = survey
@@ -51,14 +52,15 @@ class Validator:
 
 def _check_model_fits_data(config: RunConfig, survey: Survey) -> None:
     shape = survey.taps.decoder.config
-    size = load_tokenizer(config.data.tokenizer, config.data.tokenizer_revision).size
+    revision = config.data.tokenizer_revision
+    size = 0 if revision == UNREACHED else load_tokenizer(config.data.tokenizer, revision).size
     if size > shape.vocab_size:
         grow = "" if config.model.path else f", or set model.config.vocab_size={size}"
         raise ConfigError(
             f"data.tokenizer={config.data.tokenizer} has {size} tokens, more than the model's vocabulary of "
             f"{shape.vocab_size}. Use the model's own tokenizer{grow}."
         )
-    if config.train.seq_len > shape.max_position_embeddings:
+    if config.train.seq_len > getattr(shape, "max_position_embeddings", config.train.seq_len):
         raise ConfigError(
             f"train.seq_len={config.train.seq_len} is longer than the model's context. Choose 1 to "
             f"{shape.max_position_embeddings}."
@@ -81,13 +83,14 @@ def _check_protections(config: RunConfig, survey: Survey) -> None:
     train = config.train
     with under_key(""):
         for part in map(replace, config.protection):
+            survey.taps.require_family()
             part.attach(survey.taps, loss_scaler=train.precision == "fp16")
             part.begin(dict.fromkeys(range(train.ranks), train.microbatches))
 
 
 def check_corpus(config: RunConfig, tokens: Record) -> None:
     train, counts = config.train, tokens.content["tokens"]
-    corpus = f"data.path={config.data.path}" if config.data.path else "data=sotu"
+    corpus = f"data.path={config.data.path}" if config.data.path else "the corpus"
     available = sequences_in(counts["train"], train.seq_len)
     held_out = sequences_in(counts["held_out"], train.seq_len)
     if available < train.sequences_per_step or not held_out:

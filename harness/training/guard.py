@@ -58,6 +58,8 @@ class Guard:
         try:
             self.protections = build_protections(protection)
             self._taps = Taps(model) if self.protections else None
+            if self._taps:
+                self._taps.require_family()
         except (ConfigError, InjectionError) as error:
             raise GuardError(str(error)) from None
         for part in self.protections:

@@ -21,14 +21,16 @@ _ATTENTION = {"eager": "eager", "fused": "sdpa"}
 
 def architecture(model: ModelConfig) -> Any:
     """The transformers config, with `model.config` applied."""
-    if model.family and model.family not in FAMILIES.all():
-        raise ConfigError(unknown("model.family", model.family, FAMILIES.all(), "is not supported"))
+    if model.family and model.family not in transformers.CONFIG_MAPPING:
+        raise ConfigError(
+            unknown("model.family", model.family, FAMILIES.all(), "is not an architecture of transformers")
+        )
     try:
         if model.path:
             base = AutoConfig.from_pretrained(model.path, revision=model.revision, trust_remote_code=False)
         else:
             base = AutoConfig.for_model(model.family)
-        check_keys(model.config, sorted(base.to_dict()), "model.config.")
+        check_keys(model.config, sorted({*base.to_dict(), *base.attribute_map}), "model.config.")
         settings = (base.to_dict() if model.path else {}) | copy.deepcopy(model.config)
         return type(base).from_dict(settings | {"use_cache": False})
     except ConfigError:
@@ -38,10 +40,12 @@ def architecture(model: ModelConfig) -> Any:
         raise ConfigError(f"{source} is not a valid model: {brief(error)}.") from None
 
 
-def random_model(model: ModelConfig) -> Any:
+def random_model(model: ModelConfig, experts: str = "eager") -> Any:
+    config = architecture(model)
     return AutoModelForCausalLM.from_config(
-        architecture(model),
+        config,
         attn_implementation=_ATTENTION[model.attention],
+        experts_implementation=experts if hasattr(config, "num_experts_per_tok") else None,
         dtype=torch.float32,
         trust_remote_code=False,
     )
@@ -55,6 +59,7 @@ def pretrained_model(model: ModelConfig) -> Any:
             revision=model.revision,
             config=architecture(model),
             attn_implementation=_ATTENTION[model.attention],
+            experts_implementation="eager",
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,

@@ -36,17 +36,39 @@ class Attention:
     role: str
 
 
-Location = Output | Input | Stream | Attention
+@dataclass(frozen=True)
+class Part:
+    """`view(attention, output)` of the output of the submodule at `path`, for a fused projection."""
+
+    path: str
+    view: Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """The result of the one linear function that the submodule at `path` calls."""
+
+    path: str
+
+
+Location = Output | Input | Stream | Attention | Part | Multiply
 
 
 @dataclass(frozen=True)
 class Family:
-    """`query_key` repeats what an attention module does to its inputs, up to the Q and K that it attends with."""
+    """`query_key` repeats what an attention module does to its inputs, up to the Q and K that it attends with.
+
+    `lacks` names the modules that a model with a given config does not have.
+    """
 
     modules: Mapping[str, Location]
     query_key: Callable[[Any, dict[str, Any]], tuple[Any, Any]]
+    lacks: Callable[[Any], tuple[str, ...]] = lambda config: ()
     blocks: str = "layers"
     attention: str = "self_attn"
+
+    def without(self, *names: str) -> dict[str, Location]:
+        return {name: location for name, location in self.modules.items() if name not in names}
 
 
 def stock_function(module: object, name: str) -> Any:

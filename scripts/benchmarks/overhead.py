@@ -19,7 +19,7 @@ from trainsdc.protections import BUNDLES
 from trainsdc.runs.cost import estimate
 from trainsdc.training.environment import describe_environment, make_repeatable
 from trainsdc.training.models import build_model
-from trainsdc.training.survey import survey_model
+from trainsdc.training.survey import Survey
 from trainsdc.training.trainer import Trainer
 
 # Two real layers, in fp32: emulated bf16 would add a cost for each weight that no real run pays.
@@ -71,7 +71,7 @@ def measure(size: str, overrides: list[str], rounds: int) -> None:
     halves = {arm: stats.t.ppf(0.975, rounds - 1) * o.std(ddof=1) / math.sqrt(rounds) for arm, o in overheads.items()}
     noise = abs(overheads["control"].mean()) + halves["control"]
     qk = sum(p.numel() for name, p in trainer.model.named_parameters() if ".q_proj." in name or ".k_proj." in name)
-    share = 100 * 2 * qk * train.tokens_per_step / estimate(survey_model(config.model, train), train).step_flops
+    share = 100 * 2 * qk * train.tokens_per_step / estimate(Survey(config.model, train), train).step_flops
     print(f"\n{size}: {rounds} rounds of {plain.mean():.3f} s steps on {describe_environment(train.device)['device']}")
     print(f"Q/K share of the FLOPs {share:.2f}%; goal for all three {1.25 * share + 1:.2f}%; noise {noise:.1f}%")
     rows = [

@@ -202,7 +202,7 @@ def test_what_the_guard_refuses():
     refusals = {
         "Did you mean residual_guard": lambda: trainsdc.Guard(model, "residual"),
         "residual_guard.alpha=0": lambda: trainsdc.Guard(model, {"residual_guard": {"alpha": 0}}),
-        "mamba is not supported": lambda: trainsdc.Guard(mamba),
+        "mamba architecture is not supported": lambda: trainsdc.Guard(mamba),
         "at least 3 peers": lambda: trainsdc.Guard(model).step(loss_fn, batches()[:2]),
         r"such as \[batch\]": lambda: trainsdc.Guard(model).step(loss_fn, {"input_ids": tokens()}),
         "one number": lambda: trainsdc.Guard(model).step(lambda batch: model(batch), batches()),

@@ -93,6 +93,20 @@ def test_a_diverged_run_is_a_row_and_skipping_saturates(filled, run, cli):
     assert cli("results", filled, "--plot", filled / "plot.pdf").code == 0
 
 
+@pytest.mark.parametrize("model", ["tiny_gpt2", "tiny_pythia", "tiny_nanochat", "tiny_qwen3_moe"])
+def test_other_families_run_protected(run, model):
+    short = ["train.checkpoint_step=1", "train.steps=4", "train.clean_runs=2", "fault.rate=1"]
+    row = run(f"model={model}", *short, "fault.module=k_proj", "protection=[qk_recompute,exponent_scaling]").row
+    assert (row["events"], row["detected"], row["d_final"], row["weight_l2"]) == (3, 3, 0, 0)
+
+
+def test_an_unknown_family_is_addressed_by_path(run):
+    settings = ["model=tiny_pythia", "model.family=phi", "train.clean_runs=2"]
+    refused = run(*settings)
+    assert refused.code == 2 and "mlp.fc1" in refused.err
+    assert run(*settings, "fault.module=mlp.fc1").row["events"] == 1
+
+
 def test_two_ranks_have_no_envelope_and_say_so(run):
     outcome = run("train.ranks=2")
     assert outcome.row["e_max"] == 0 and outcome.row["d_max_norm"] is None

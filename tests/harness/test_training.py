@@ -17,7 +17,7 @@ from trainsdc.injectors.taps import Taps
 from trainsdc.training.models import build_model
 from trainsdc.training.optimizer import learning_rate
 from trainsdc.training.precision import arithmetic
-from trainsdc.training.survey import survey_model
+from trainsdc.training.survey import Survey
 from trainsdc.training.trainer import Trainer, summation_order
 
 CONFIG = TrainConfig(checkpoint_step=0, steps=6, microbatches=2, batch_size=2, seq_len=8, warmup_steps=2, clip=0.5)
@@ -102,7 +102,7 @@ def test_emulation_and_the_survey_agree_with_autocast(family, attention):
             with arithmetic(precision, "cpu"):
                 loss = loss_of(model, tokens())
             loss.backward()
-    survey = survey_model(config, CONFIG)
+    survey = Survey(config, CONFIG)
     for site in sites:
         real, emulated, surveyed = seen["bf16", site], seen["bf16_emulated", site], survey.tensor(site)
         assert real.dtype == emulated.dtype == surveyed.dtype and real.shape == surveyed.shape, site

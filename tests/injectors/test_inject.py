@@ -96,7 +96,7 @@ def test_a_fault_that_did_not_fire_is_an_error():
     ("arguments", "message"),
     [
         ({"module": "qproj"}, "Did you mean q_proj"),
-        ({"module": "q_norm"}, "does not exist in the llama family"),
+        ({"module": "q_norm"}, "does not exist in this model of the llama family"),
         ({"module": "attn_logits"}, "inside fused attention"),
         ({"layer": 2}, "layer=2 is out of range. Choose 0 to 1"),
         ({"layer": -1}, "layer=-1 is out of range"),

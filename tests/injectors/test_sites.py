@@ -8,27 +8,12 @@ import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import trainsdc
-from support import TYPES, flips, is_untouched, one_pass, same_bits, small_model, tokens
+from support import TYPES, all_sites, flips, is_untouched, one_pass, same_bits, small_model, tokens
 from trainsdc.analysis.schema import MODULE_ORDER
-from trainsdc.injectors.sites import MODULES, PHASES, Site
+from trainsdc.injectors.sites import ALL_MODULES, MODULES, PHASES, Site
 from trainsdc.injectors.taps import Taps
 
 FAMILIES = ["llama", "qwen3"]
-
-
-def all_sites(model, layer=1, **how):
-    """Every tensor and gradient of one layer, and the pass's own results."""
-    taps, seen = Taps(model), {}
-
-    def keep(key, tensor):
-        assert key not in seen
-        seen[key] = tensor.clone()
-
-    with ExitStack() as stack:
-        for module in taps.modules:
-            for phase in PHASES:
-                stack.enter_context(taps.read(Site(layer, module, phase), partial(keep, (module, phase))))
-        return seen, one_pass(model, **how)
 
 
 def by_hand(model, layer, masks):
@@ -68,7 +53,7 @@ def by_hand(model, layer, masks):
 
 
 def test_there_are_twenty_modules():
-    assert len(MODULES) == 20 and tuple(MODULES) == MODULE_ORDER
+    assert len(MODULES) == 20 and tuple(ALL_MODULES) == MODULE_ORDER
     assert Taps(small_model("qwen3")).modules == list(MODULES)
     assert set(MODULES) - set(Taps(small_model("llama")).modules) == {"q_norm", "k_norm"}
 

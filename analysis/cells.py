@@ -1,0 +1,41 @@
+"""Values as table cells. A user's text stays text in each format."""
+
+import re
+from typing import Any
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+def plain_rows(table: Any) -> list[dict[str, Any]]:
+    """A pandas table as Python values, with None for all that is missing."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def inert_cell(value: Any) -> Any:
+    """Keeps a spreadsheet from running a user's text as a formula."""
+    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def shown(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.3g}"
+    return "".join(character if character.isprintable() else " " for character in str(value))
+
+
+def latex_cell(value: Any) -> str:
+    return "".join(_LATEX.get(character, character) for character in shown(value))

@@ -1,0 +1,48 @@
+"""A run's loss less its twin's, step by step, with its faults and alarms."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from trainsdc.analysis.plots import BAND, BLUE, INK, ORANGE, new_figure, plain, tidy
+
+
+def plot_curves(steps: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
+    """A panel for each run id in `titles`. `steps` holds those runs and their clean runs."""
+    columns = min(2, len(titles))
+    rows = -(-len(titles) // columns)
+    figure = new_figure(9.5, 0.4 + 2.5 * rows)
+    legend = {}
+    for position, (run_id, title) in enumerate(titles.items(), 1):
+        axes = figure.add_subplot(rows, columns, position)
+        run = steps[steps["run_id"] == run_id].set_index("step")
+        clean = steps[(steps["baseline_id"] == run["baseline_id"].iloc[0]) & steps["replica"].notna()]
+        if len(clean):
+            _draw(axes, run, clean.pivot(index="step", columns="replica", values="loss"))
+        axes.set_title(plain(title, 130 // columns), fontsize=8.5)
+        legend |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False, fontsize=8.5)
+    return figure
+
+
+def _draw(axes: Axes, run: pd.DataFrame, clean: pd.DataFrame) -> None:
+    difference = run["loss"] - clean[0].reindex(run.index)
+    spread = clean.max(axis=1) - clean.min(axis=1)
+    axes.fill_between(spread.index, -spread, spread, color=BAND, linewidth=0, label="spread of the clean runs")
+    axes.plot(difference.where(np.isfinite(difference)), color=BLUE, linewidth=1.1, label="loss less the twin's")
+    marks = (
+        ("fault", run["faulty"], "|", INK, 0.03),
+        ("alarm and replay", run["replays"] > 0, "^", ORANGE, 0.09),
+        ("non-finite loss", ~np.isfinite(difference), "x", INK, 0.97),
+    )
+    for label, marked, marker, colour, height in marks:
+        if len(at := run.index[marked]):
+            style = {"color": colour, "markersize": 4.5, "transform": axes.get_xaxis_transform()}
+            axes.plot(at, [height] * len(at), marker, label=label, **style)
+    axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(max(float(spread.max()), 1e-7))))
+    axes.margins(y=0.2)
+    axes.set_xlabel("step after the checkpoint", fontsize=8.5)
+    tidy(axes)

@@ -1,0 +1,52 @@
+"""A store as one HTML page that needs nothing else."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from trainsdc.analysis.claims import claims_of
+from trainsdc.analysis.contents import Contents, Ids, StorePath
+from trainsdc.analysis.records import StoreError
+from trainsdc.analysis.report.findings import findings
+from trainsdc.analysis.report.parts import MAX_ROWS, Picture, Table
+from trainsdc.analysis.report.sections import SECTIONS
+
+
+def write_report(store: StorePath, page: Path, export: Path | None = None) -> list[str]:
+    """Returns the findings."""
+    contents = Contents(store)
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise StoreError(f"-o {page} is not a page's name. End it with .html.")
+    sections = {name: build(contents) for name, build in SECTIONS.items()}
+    if not any(section.parts for section in sections.values()):
+        raise StoreError(f"{store} holds nothing to report yet. Try: trainsdc run -m experiment=demo store={store}")
+    claims = claims_of(contents)
+    sentences = findings(contents.results, claims)
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+        files(__name__).joinpath("page.html").read_text(encoding="utf-8")
+    )
+    text = template.render(
+        store=contents.root.resolve().name,
+        findings=sentences,
+        claims=[rows.to_dict("records") for _, rows in claims.groupby("number")],
+        sections=sections,
+        max_rows=MAX_ROWS,
+    )
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(text, encoding="utf-8")
+    if export:
+        export.mkdir(parents=True, exist_ok=True)
+        Table("", claims).export(export / "claims")
+        for name, section in sections.items():
+            for number, part in enumerate(section.parts, 1):
+                part.export(export / f"{name}-{number}")
+    return sentences
+
+
+def figures(store: StorePath, section: str, run_ids: Ids = None) -> list[Figure]:
+    """One section's figures: modules, curves, propagation, scaling, ablation or detection."""
+    if section not in SECTIONS:
+        raise StoreError(f"There is no section {section}. Choose from: {', '.join(SECTIONS)}.")
+    return [part.figure for part in SECTIONS[section](Contents(store, run_ids)).parts if isinstance(part, Picture)]

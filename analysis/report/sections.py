@@ -1,0 +1,201 @@
+"""The report's sections. Each shows what the store has, and never joins runs of different settings."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from trainsdc.analysis.claims.evidence import held_k
+from trainsdc.analysis.contents import Contents
+from trainsdc.analysis.grouping import describe, is_control, largest, split, varying_settings
+from trainsdc.analysis.plots.ablation import ablation_groups, plot_ablation, plot_recall
+from trainsdc.analysis.plots.curves import plot_curves
+from trainsdc.analysis.plots.modules import module_groups, plot_groups
+from trainsdc.analysis.plots.propagation import plot_traces
+from trainsdc.analysis.plots.scaling import plot_held_k, plot_k_sweep, plot_risk
+from trainsdc.analysis.report.parts import MAX_FIGURES, Picture, Section, Table
+from trainsdc.analysis.schema import K_COLUMN
+from trainsdc.analysis.summaries import recall, summarize
+
+_MEDIANS = "Medians over fault seeds, with 95% intervals (under 6 seeds, the range)"
+
+
+def modules(contents: Contents) -> Section:
+    results = contents.results
+    placed = results[results["module"].notna() & (results["module"] != "random")]
+    section = Section(
+        "Damage by module",
+        "D is how far a run's loss moved from its clean twin's, and E is the widest gap between clean runs. Inside "
+        f"the grey band, a fault did no more than the order of a sum does. The {MAX_FIGURES} largest sweeps are "
+        "drawn; the table has all.",
+        "run -m experiment=characterization",
+    )
+    if len(placed):
+        section.parts.extend(Picture(g.title, plot_groups([g])) for g in module_groups(placed, MAX_FIGURES))
+        section.parts.append(Table(_MEDIANS, summarize(placed), folded=True))
+    return section
+
+
+def curves(contents: Contents) -> Section:
+    section = Section(
+        "Loss over time",
+        "Single runs, chosen by rule: of each protection, and of each phase without one, the run with the median "
+        "|Dfinal| in the setting where that median is largest. The scale is linear near 0 and logarithmic beyond.",
+        "run",
+    )
+    runs = contents.finished
+    runs = runs if len(runs) <= MAX_FIGURES else runs[(runs["fault"] != "none") & ~is_control(runs)]
+    chosen = runs.index if len(runs) <= MAX_FIGURES else _typical_of_the_worst(runs)
+    if len(chosen):
+        runs = runs.loc[chosen]
+        keys = dict.fromkeys(["model", "module", "phase", "elements", *varying_settings(runs)])
+        titles = {run["run_id"]: describe(run, [*keys, "run_id"]) for _, run in runs.iterrows()}
+        section.parts.append(Picture("Loss differences over time", plot_curves(contents.steps(titles), titles)))
+    return section
+
+
+def _typical_of_the_worst(runs: pd.DataFrame) -> list[int]:
+    settings = [c for c in dict.fromkeys(["baseline_id", *varying_settings(runs)]) if c != "fault_seed"]
+    runs = runs.assign(size=runs["d_final"].abs(), setting=runs.groupby(settings, dropna=False, sort=False).ngroup())
+    kinds = runs["protection"].where(runs["protection"] != "none", runs["phase"].replace("random", "none"))
+    chosen = []
+    for _, kind in runs.groupby(kinds, sort=False):
+        medians = kind.groupby("setting")["size"].median()
+        finite = medians[medians < float("inf")]
+        worst = kind[kind["setting"] == (finite if len(finite) else medians).idxmax()].sort_values("size")
+        chosen.append(worst.index[(len(worst) - 1) // 2])
+    return chosen[: MAX_FIGURES + 2]
+
+
+def propagation(contents: Contents) -> Section:
+    section = Section(
+        "Propagation",
+        "One fault at the shared checkpoint, and the relative error R of every tensor after it. Each figure shows "
+        "one seed; the table has the error that each trace ends with.",
+        "trace fault.module=q_proj",
+    )
+    traces = contents.traces()
+    if traces.empty:
+        return section
+    ends = traces.drop_duplicates("trace_id", keep="last").rename(columns={"checkpoint_id": "baseline_id"})
+    ends = ends.sort_values(["model", "bit_pool", "fault_seed", "module"], ascending=[True, False, True, False])
+    for group in largest(split(ends, ["module", "fault_seed"]), MAX_FIGURES):
+        first = group.runs[group.runs["fault_seed"] == group.runs["fault_seed"].min()]
+        shown = first.sort_values(
+            "module", key=lambda names: ~names.isin(["q_proj", "v_proj", "down_proj"]), kind="stable"
+        )
+        figure = plot_traces(pd.concat(traces[traces["trace_id"] == name] for name in shown["trace_id"][:3]))
+        section.parts.append(Picture(f"{group.title}, fault_seed={first['fault_seed'].iloc[0]}", figure))
+    columns = dict.fromkeys(["trace_id", "model", "module", *varying_settings(ends), "at_module", "r"])
+    section.parts.append(Table("The last error of each trace", ends[list(columns)], folded=True))
+    return section
+
+
+def scaling(contents: Contents) -> Section:
+    section = Section(
+        "The choice of k",
+        "Exponent scaling multiplies the backward pass by 2^k. The risk of a k is the expected squared amplification "
+        "from one flipped exponent bit, given the clean gradients.",
+        "select-k",
+    )
+    profiles = {name: (f"{model} ({name[:6]})", profile) for name, (model, profile) in contents.profiles.items()}
+    if profiles:
+        section.parts.append(Picture("Risk against k", plot_risk(list(profiles.values())[:MAX_FIGURES])))
+    results = contents.results
+    if K_COLUMN in results:
+        fixed = results[results[K_COLUMN].notna() & (results[K_COLUMN] != "auto")]
+        sweeps = [group for group in split(fixed, [K_COLUMN, "fault_seed"]) if group.runs[K_COLUMN].nunique() > 1]
+        if sweeps:
+            section.parts.append(Picture("Measured damage against k", plot_k_sweep(largest(sweeps, MAX_FIGURES))))
+            section.parts.append(Table(_MEDIANS, summarize(fixed), folded=True))
+    if held := dict(list(held_k(contents).items())[:MAX_FIGURES]):
+        runs = results.set_index("run_id")
+        named = {f"{describe(runs.loc[name], ['model', 'train_seed'])} ({name[:6]})": ks for name, ks in held.items()}
+        section.parts.append(Picture("The k held along runs without faults", plot_held_k(named)))
+    return section
+
+
+def ablation(contents: Contents) -> Section:
+    section = Section(
+        "Protections",
+        "The same faults under each protection. Unless a row says skip, a non-finite update is applied.",
+        "run -m experiment=ablation",
+    )
+    results = contents.results
+    groups = ablation_groups(results)
+    section.parts.extend(Picture(group.title, plot_ablation(group)) for group in largest(groups, MAX_FIGURES))
+    compared = results.index.isin([index for group in groups for index in group.runs.index])
+    rest = results["protection"].ne("none") | results["module"].isna() | results["module"].eq("random")
+    for caption, runs in (
+        (_MEDIANS, results[compared]),
+        ("Other runs at random sites, protected, or without faults", results[rest & ~compared]),
+    ):
+        if len(runs):
+            section.parts.append(Table(caption, summarize(runs), folded=True))
+    return section
+
+
+def detection(contents: Contents) -> Section:
+    section = Section(
+        "Recall",
+        "The share of faults that raised an alarm, with Wilson's 95% intervals. Faults that rounding absorbed before "
+        "attention are left out, and so are those that struck a model which had already diverged.",
+        "run -m experiment=ablation",
+    )
+    runs, events = contents.finished, contents.protected_events
+    runs = runs[~runs["protection"].isin(["none", "exponent_scaling"]) & (runs["fault"] != "none")]
+    if runs.empty:
+        return section
+    groups = sorted(split(runs, ["elements", "fault_seed"]), key=lambda g: g.runs["protection"].iloc[0] != "trainsdc")
+    for group in groups[:4]:
+        table = recall(group.runs, events[events["phase"] == "forward"], ["module"], keep=["elements"])
+        if len(table):
+            section.parts.append(Picture(group.title, plot_recall(group.title, table)))
+    section.parts.append(Table("By phase", recall(runs, events, ["phase"]), folded=True))
+    section.parts.append(Table("By phase and module", recall(runs, events), folded=True))
+    return section
+
+
+def troubles(contents: Contents) -> Section:
+    results = contents.results
+    runs = results[results["status"] != "ok"]
+    if runs.empty:
+        return Section("Diverged and missing runs", "There are none.")
+    runs = runs.sort_values("status", key=lambda status: status == "diverged", kind="stable")
+    columns = dict.fromkeys(["run_id", "status", "model", *varying_settings(runs), "error"])
+    return Section(
+        "Diverged and missing runs",
+        "A diverged run is a result, and ranks as the worst. Failed and incomplete runs are in no figure's median: "
+        "repeat their command to finish them.",
+        parts=[Table("Each of them", runs[list(columns)].dropna(axis=1, how="all"), folded=len(runs) > 10)],
+    )
+
+
+def provenance(contents: Contents) -> Section:
+    rows = []
+    for name, record in contents.records("baselines").items():
+        config, environment = record.content["config"], record.content["environment"]
+        train, data = config["train"], config["data"]
+        rows.append(
+            {
+                "baseline_id": name,
+                "model": config["model"]["path"] or config["model"]["name"],
+                "data": data["path"] or ", ".join(data.get("mix") or [data["source"]]),
+                "steps": f"{train['checkpoint_step']} + {train['steps']}",
+                "batch": " x ".join(str(train[key]) for key in ("ranks", "microbatches", "batch_size", "seq_len")),
+                **{key: train[key] for key in ("precision", "lr", "seed", "clean_runs")},
+                **{key: record.content["envelope"][key] for key in ("e_max", "e_final")},
+                **{key: environment[key] for key in ("device", "torch", "transformers", "trainsdc")},
+            }
+        )
+    return Section(
+        "Provenance",
+        "The baselines. A batch is ranks x microbatches x sequences x tokens. An envelope from few runs is weak: one "
+        "more clean run lands outside Efinal 13.5% of the time with 5, and 6% with 8.",
+        parts=[Table("Baselines", pd.DataFrame(rows))] if rows else [],
+    )
+
+
+SECTIONS: dict[str, Callable[[Contents], Section]] = {
+    section.__name__: section
+    for section in (modules, curves, propagation, scaling, ablation, detection, troubles, provenance)
+}

@@ -1,0 +1,55 @@
+"""A run's config and metrics as one row."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from trainsdc.analysis.catalog import Entry
+from trainsdc.analysis.schema import COUNTS, MEASURES, RESULT_COLUMNS, SETTINGS
+
+
+def results_table(entries: Iterable[Entry]) -> pd.DataFrame:
+    table = typed([_result_row(entry) for entry in entries])
+    table = table.reindex(columns=[*RESULT_COLUMNS, *sorted(set(table.columns) - set(RESULT_COLUMNS))])
+    kinds = {**dict.fromkeys(MEASURES, "float64"), **dict.fromkeys(COUNTS, "Int64"), "saturated": "boolean"}
+    return table.astype(kinds)
+
+
+def typed(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    """Whole numbers stay whole beside missing values, and mixed columns (10 and "1%") stay mixed."""
+    table = pd.DataFrame(rows, dtype=object)
+    for name, column in table.items():
+        whole = column.isna().any() and pd.api.types.infer_dtype(column) == "integer"
+        table[name] = column.astype("Int64") if whole else column.infer_objects()
+    return table
+
+
+def settings_row(request: Mapping[str, Any]) -> dict[str, Any]:
+    settings = _flatten(request.get("config", {}))
+    named = {column: settings.pop(key, None) for column, key in SETTINGS.items()}
+    others = {key: value for key, value in settings.items() if value is not None}
+    return {**named, "protection": request.get("protection"), **others}
+
+
+def _result_row(entry: Entry) -> dict[str, Any]:
+    return {
+        "run_id": entry.run_id,
+        "baseline_id": entry.baseline_id,
+        "status": entry.status,
+        "error": entry.error,
+        **settings_row(entry.request),
+        **(entry.record.content["metrics"] if entry.record else {}),
+    }
+
+
+def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key, with lists spelled as on the command line."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = json.dumps(value, separators=(",", ":")) if isinstance(value, list | tuple) else value
+    return flat

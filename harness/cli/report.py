@@ -1,0 +1,13 @@
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from trainsdc.analysis.report import write_report
+
+
+def execute(args: Namespace) -> int:
+    page = args.output or Path(args.store).expanduser() / "report.html"
+    findings = write_report(args.store, page, args.export)
+    print("\n".join(findings))
+    print(f"Saved {page}" + (f", and its figures and tables in {args.export}" if args.export else ""), file=sys.stderr)
+    return 0

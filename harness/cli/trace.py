@@ -1,0 +1,44 @@
+import sys
+from argparse import Namespace
+
+from trainsdc.analysis.cells import plain_rows
+from trainsdc.analysis.grouping import varying_settings
+from trainsdc.analysis.loading import load_traces
+from trainsdc.analysis.plots import check_picture_name, save_figure
+from trainsdc.analysis.plots.propagation import MAX_TRACES, error_grid, plot_traces
+from trainsdc.cli.output import print_rows
+from trainsdc.cli.run import carry_out, print_failures
+from trainsdc.config.compose import compose_runs
+from trainsdc.errors import ConfigError, Problems
+from trainsdc.runs.inputs import Pinner
+from trainsdc.runs.inventory import Inventory
+from trainsdc.runs.requests import identify
+from trainsdc.runs.sweep import Sweep
+from trainsdc.runs.tasks import trace_tasks
+
+
+def execute(args: Namespace) -> int:
+    problems, pinner = Problems(), Pinner()
+    configs = compose_runs(args.overrides, args.multirun, args.config_dir, args.config_name)
+    if any(config.fault is None or config.protection for config in configs):
+        raise ConfigError("A trace follows one fault through an unprotected model. Drop fault=none and protection=.")
+    if args.plot:
+        check_picture_name(args.plot)
+    runs = identify(configs, pinner, problems)
+    if failures := carry_out(Sweep(runs, Inventory(name_damage=True), problems, trace_tasks), pinner):
+        print_failures(failures)
+        return 1
+    ids = list(dict.fromkeys(run.trace.id for run in runs))
+    traces = load_traces(runs[0].store.root, ids)
+    if args.format == "table" and len(ids) == 1:
+        print("Relative error R = |faulted - clean| / |clean|, by module and layer:")
+        grid = error_grid(traces).rename(columns=lambda layer: f"layer {layer}" if layer != "end" else layer)
+        table = grid.rename_axis("module").reset_index()
+    else:
+        settings = traces.drop(columns=["trace_id", "checkpoint_id", "at_layer", "at_module", "r"])
+        table = traces[["trace_id", *varying_settings(settings), "at_layer", "at_module", "r"]]
+    print_rows(plain_rows(table), list(table.columns), args.format)
+    picture = args.plot or runs[0].store.root / f"trace-{ids[0]}.png"
+    save_figure(plot_traces(traces[traces["trace_id"].isin(ids[:MAX_TRACES])]), picture)
+    print(f"Saved {picture}" + (f", with the first {MAX_TRACES} traces" if ids[MAX_TRACES:] else ""), file=sys.stderr)
+    return 0

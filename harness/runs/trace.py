@@ -1,0 +1,74 @@
+"""One fault at the checkpoint, and its relative error at every tensor that comes after it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainsdc.analysis.records import ERRORS
+from trainsdc.analysis.schema import ERROR_SCHEMA
+from trainsdc.injectors.context import Context
+from trainsdc.injectors.injection import Injection
+from trainsdc.injectors.schedule import Strike
+from trainsdc.injectors.sites import Site
+from trainsdc.injectors.taps import Taps
+from trainsdc.runs.baseline import Tick, provenance, trainer_at_checkpoint
+from trainsdc.runs.faults import planned_strikes
+from trainsdc.runs.identity import Run
+from trainsdc.store.store import Draft
+from trainsdc.training.trainer import Trainer
+
+Place = tuple[int | None, str]
+
+
+def build_trace(run: Run, draft: Draft, tick: Tick) -> None:
+    """The run's first fault, on the first step after the checkpoint. Backward, "after" is towards the input."""
+    assert run.config.fault is not None
+    trainer = trainer_at_checkpoint(run)
+    taps = Taps(trainer.model)
+    strike = planned_strikes(run.config, taps)[0]
+    clean: dict[Place, Tensor] = {}
+    errors: dict[Place, float] = {}
+
+    def compare(place: Place, struck: Tensor) -> None:
+        reference = clean.pop(place).to(struck.device).double()
+        if injection.events:
+            errors[place] = float((struck.double() - reference).norm() / reference.norm())
+
+    _watched_pass(
+        trainer, taps, strike, nullcontext(), lambda place, x: clean.__setitem__(place, x.to("cpu", copy=True))
+    )
+    injection = Injection(taps, run.config.fault.kind, strike)
+    _watched_pass(trainer, taps, strike, injection, compare)
+    rows = [{"layer": layer, "module": module, "r": error} for (layer, module), error in errors.items()]
+    draft.table(ERRORS, rows, ERROR_SCHEMA)
+    event = {key: value for key, value in asdict(injection.events[0]).items() if not isinstance(value, list)}
+    draft.finish(
+        {**provenance(run), "checkpoint_id": run.checkpoint.id, "config": run.config.as_dict(), "event": event}
+    )
+
+
+def _watched_pass(
+    trainer: Trainer,
+    taps: Taps,
+    strike: Strike,
+    fault: AbstractContextManager[Any],
+    see: Callable[[Place, Tensor], None],
+) -> None:
+    backward = strike.site.phase == "backward"
+    tokens = trainer.batches.microbatch(trainer.global_step, strike.rank, strike.microbatch)
+    layers = range(strike.site.layer + 1) if backward else range(strike.site.layer, len(taps.blocks))
+    sites = [Site(layer, module, strike.site.phase) for layer in layers for module in taps.modules]
+    trainer.seed_dropout(Context(strike.rank, strike.microbatch))
+    with fault, ExitStack() as stack, torch.set_grad_enabled(backward):
+        for site in dict.fromkeys([strike.site, *sites]):
+            stack.enter_context(taps.read(site, partial(see, (site.layer, site.module))))
+        if backward:
+            passes = trainer.config.ranks * trainer.config.microbatches
+            trainer.scaler.scale(trainer.loss(tokens) / passes).backward()
+        else:
+            see((None, "logits"), trainer.logits(tokens))
