@@ -9,6 +9,7 @@ from typing import Any
 from trainsdc.analysis.records import (
     FAILURE,
     MARKER,
+    RECORD,
     REQUEST,
     DamagedFileError,
     Record,
@@ -44,7 +45,7 @@ def list_runs(store: Path, only: Collection[str] | None = None) -> list[Entry]:
         raise StoreError(f"{store} is not a trainsdc store. Name the folder given to `trainsdc run store=...`.")
     _document_or_none(store / MARKER)
     folders = store.glob("runs/*/") if only is None else (store / "runs" / name for name in only)
-    entries = [_entry(folder) for folder in folders if any(folder.glob("*.json"))]
+    entries = [_entry(folder) for folder in folders if (folder / REQUEST).exists() or (folder / RECORD).exists()]
     return sorted(entries, key=lambda entry: (entry.request.get("order", []), entry.run_id))
 
 

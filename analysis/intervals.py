@@ -26,6 +26,9 @@ NOTHING = Estimate(math.nan, math.nan, math.nan)
 
 
 def short(number: float) -> str:
+    """Two digits, and three near 1, where it matters on which side a ratio lies."""
+    if 0.9 < abs(number) < 1.1:
+        return f"{number:.3g}"
     return f"{number:.0f}" if 10 <= abs(number) < 1e6 else f"{number:.2g}"
 
 

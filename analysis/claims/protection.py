@@ -45,11 +45,14 @@ def recall_rises(evidence: Evidence) -> Finding:
     if recalls.empty:
         return NOTHING_RUN
     span = f"{recalls['sparse'].median():.0f} to {recalls['dense'].median():.0f}%"
-    rise = exceeds((recalls["dense"] - recalls["sparse"]).to_dict(), 0, span + ", up {} points")
+    rise = exceeds((recalls["dense"] - recalls["sparse"]).to_dict(), 0, span + ", up {} points", runs, may_diverge=True)
     whole = runs[runs["status"] == "ok"]
     false = share_interval(int(whole["false_alarms"].sum()), int(whole["train.steps"].sum()))
     verdict = HOLDS if false.high < ALMOST_NONE else FAILS if false.low >= ALMOST_NONE else INCONCLUSIVE
-    return all_of({"recall": rise, "false alarms": Finding(f"{false}%", verdict, rise.pairs)})
+    alarms = Finding(f"{false}%", verdict, rise.pairs, "on the calibration's own batches")
+    if whole.empty:
+        alarms = Finding("unknown", verdict, rise.pairs, "every run diverged")
+    return all_of({"recall": rise, "false alarms": alarms})
 
 
 def parts_complement(evidence: Evidence) -> Finding:
@@ -60,7 +63,7 @@ def parts_complement(evidence: Evidence) -> Finding:
         used = runs[(runs["density"] == density) & runs["protection"].isin([claimed, *rivals])]
         sizes = used.pivot(index=PAIR, columns="protection", values="size").reindex(columns=[claimed, *rivals]).dropna()
         pairs = {pair: ratio(row[list(rivals)].min(), row[claimed]) for pair, row in sizes.iterrows()}
-        parts[density] = exceeds(pairs, 1, "{}x")
+        parts[density] = exceeds(pairs, 1, "{}x", used, may_diverge=True)
     return all_of(parts)
 
 

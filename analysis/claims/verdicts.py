@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from trainsdc.analysis.intervals import median_interval
+from trainsdc.analysis.intervals import median_interval, short
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
 LEAST_SEEDS, LEAST_BASELINES = 8, 2
@@ -39,20 +39,27 @@ def too_few(pairs: Sequence[tuple[str, int]]) -> str:
     return "" if enough else f"needs {LEAST_SEEDS} seeds on each of {LEAST_BASELINES} baselines"
 
 
-def exceeds(pairs: Pairs, null: float, wording: str, used: pd.DataFrame | None = None) -> Finding:
+def exceeds(pairs: Pairs, null: float, wording: str, used: pd.DataFrame, may_diverge: bool = False) -> Finding:
     """Holds if the median's whole interval is above `null`, and does not if none of it is.
 
-    If most of the runs in `used` are saturated or diverged, they say nothing about the contrast.
+    If most of the runs in `used` are saturated or diverged, they say nothing about the contrast, unless it
+    is about whether they diverge. The note gives each baseline's own median.
     """
     pairs = {pair: value for pair, value in pairs.items() if not math.isnan(value)}
     if not pairs:
         return NOTHING_RUN
     estimate = median_interval(pairs.values())
     verdict = HOLDS if estimate.low > null else FAILS if estimate.high <= null else INCONCLUSIVE
-    spoiled = 0.0 if used is None else float((used["saturated"].astype(bool) | (used["status"] == "diverged")).mean())
+    spoiled = 0.0 if may_diverge else float((used["saturated"].astype(bool) | (used["status"] == "diverged")).mean())
     notes = [too_few(list(pairs))]
     if spoiled:
         notes.append(f"{'saturated: ' * (spoiled > 0.5)}{spoiled:.0%} of its runs saturated or diverged")
+    medians = pd.Series(pairs).groupby(level=0, sort=False).agg(lambda values: median_interval(values).value)
+    if medians.nunique() > 1:
+        names = dict(zip(used["baseline_id"], used["model"], strict=True))
+        notes.append(
+            ", ".join(f"{names.get(baseline, baseline)} {short(value)}" for baseline, value in medians.items())
+        )
     if notes[0] or spoiled > 0.5:
         verdict = INCONCLUSIVE
     return Finding(wording.format(estimate), verdict, len(pairs), "; ".join(filter(None, notes)))

@@ -20,7 +20,7 @@ def ablation_groups(results: pd.DataFrame) -> list[Group]:
 def plot_ablation(group: Group) -> Figure:
     arms = split(group.runs, within=("elements", "fault_seed"), named=False)
     densities = by_density(group.runs["elements"])
-    rows = [arm.title.replace("protection=", "").replace("on_nonfinite=propagate, ", "") for arm in arms]
+    rows = [_row_label(arm) for arm in arms]
     cells = [
         (row, densities.index(elements), runs)
         for row, arm in zip(rows, arms, strict=True)
@@ -35,6 +35,13 @@ def plot_ablation(group: Group) -> Figure:
     final.set_xlabel("|Dfinal| / Efinal")
     ratio_legend(figure, [(number, f"{name} elements") for number, name in enumerate(densities)], [group.runs])
     return figure
+
+
+def _row_label(arm: Group) -> str:
+    settings = [
+        part for part in arm.title.split(", ") if not part.startswith(("protection=", "on_nonfinite=propagate"))
+    ]
+    return ", ".join([arm.runs["protection"].iloc[0], *settings])
 
 
 def plot_recall(title: str, recall: pd.DataFrame) -> Figure:

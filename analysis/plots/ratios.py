@@ -37,7 +37,12 @@ def draw_ratios(axes: Axes, rows: Sequence[str], cells: Sequence[Cell], column: 
         if diverged := (runs["status"] == "diverged").sum():
             axes.plot(high, y, "x", color=colour, markersize=6)
             axes.annotate(
-                f"{diverged}/{len(runs)}", (high, y), (5, 0), textcoords="offset points", fontsize=6.5, va="center"
+                f"{diverged}/{runs['d_final'].count()}",
+                (high, y),
+                (5, 0),
+                textcoords="offset points",
+                fontsize=6.5,
+                va="center",
             )
         elif runs["nonfinite_steps"].sum():
             axes.plot(high, y, "+", color=colour, markersize=5)

@@ -117,7 +117,8 @@ def scaling(contents: Contents) -> Section:
 def ablation(contents: Contents) -> Section:
     section = Section(
         "Protections",
-        "The same faults under each protection. Unless a row says skip, a non-finite update is applied.",
+        "The same faults under each protection. With on_nonfinite=skip, a non-finite update is dropped; with "
+        "propagate, it is applied.",
         "run -m experiment=ablation",
     )
     results = contents.results

@@ -65,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--view",
         choices=("runs", "summary", "recall", "claims"),
         default="runs",
-        help="a row for each run (default), medians over fault seeds, recall by module and phase, or the paper's claims",
+        help="each run (default), medians over fault seeds, recall by module and phase, or the paper's claims",
     )
     results.add_argument("--plot", type=Path, metavar="FILE", help="also draw D/E by module, as PNG, PDF or SVG")
 

@@ -111,7 +111,12 @@ def test_a_users_own_configs(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "parameters"),
-    [("llama3_2_1b", 1_235_814_400), ("qwen3_0_6b", 596_049_920), ("smollm2_135m", 134_515_008)],
+    [
+        ("llama3_2_1b", 1_235_814_400),
+        ("qwen3_0_6b", 596_049_920),
+        ("smollm2_135m", 134_515_008),
+        ("nanochat_124m", 123_568_128),
+    ],
 )
 def test_a_dry_run_of_a_preset_has_its_published_size_and_writes_nothing(run, store, model, parameters):
     row = run("--dry-run", f"model={model}").row

@@ -109,6 +109,16 @@ def test_a_data_set_folder_is_streamed(tmp_path, run):
     assert sum(json.loads(record.read_text())["documents"].values()) < 40
 
 
+def test_a_mix_takes_text_in_the_shares_asked_for(tmp_path, run):
+    for name, length in (("long", 900), ("short", 100)):
+        datasets.Dataset.from_dict({"text": [name[0] * length] * 500}).save_to_disk(tmp_path / name)
+    mix = {"a": {"path": str(tmp_path / "long"), "weight": 3}, "b": {"path": str(tmp_path / "short")}}
+    text = "".join(documents(DataConfig(source="hub", mix=mix), []))
+    assert text.count("l") / text.count("s") == pytest.approx(3, rel=0.02)
+    parts = [f"data.mix.{name}.path={part['path']}" for name, part in mix.items()]
+    assert run("data=hub", "data.path=null", *parts).row["status"] == "ok"
+
+
 def tokenized(folder, texts):
     corpus, slot = folder / "corpus.jsonl", Slot(folder / "tokens")
     corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
