@@ -1,6 +1,7 @@
 """A run's loss less its twin's, step by step, with its faults and alarms."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ def plot_curves(steps: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
     columns = min(2, len(titles))
     rows = -(-len(titles) // columns)
     figure = new_figure(9.5, 0.4 + 2.5 * rows)
-    legend = {}
+    legend: dict[Any, Any] = {}
     for position, (run_id, title) in enumerate(titles.items(), 1):
         axes = figure.add_subplot(rows, columns, position)
         run = steps[steps["run_id"] == run_id].set_index("step")
@@ -40,7 +41,7 @@ def _draw(axes: Axes, run: pd.DataFrame, clean: pd.DataFrame) -> None:
     )
     for label, marked, marker, colour, height in marks:
         if len(at := run.index[marked]):
-            style = {"color": colour, "markersize": 4.5, "transform": axes.get_xaxis_transform()}
+            style: dict[str, Any] = {"color": colour, "markersize": 4.5, "transform": axes.get_xaxis_transform()}
             axes.plot(at, [height] * len(at), marker, label=label, **style)
     axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(max(float(spread.max()), 1e-7))))
     axes.margins(y=0.2)

@@ -98,7 +98,8 @@ class Guard:
         random_state = RandomState({parameter.device for parameter in parameters})
         spare = spare_copy(dict(ranks)) if self.protections else ranks
         losses, alarms = self._attempt(parameters, loss_fn, ranks, surround, 0)
-        replays, persisting = int(bool(alarms)), []
+        replays = int(bool(alarms))
+        persisting: list[Alarm] = []
         if replays:
             random_state.restore()
             losses, persisting = self._attempt(parameters, loss_fn, spare, surround, 1)

@@ -27,7 +27,7 @@ def check_loss(loss: Any, parameters: Sequence[nn.Parameter]) -> Tensor:
     """A parameter that the guard does not know would keep a scaled gradient, or a rejected attempt's."""
     if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
         raise GuardError("loss_fn must return one number that has a gradient, such as model(**batch).loss.")
-    known, seen, waiting = set(parameters), set(), [loss.grad_fn]
+    known, seen, waiting = set(parameters), {loss.grad_fn}, [loss.grad_fn]
     while waiting:
         node = waiting.pop()
         leaf = getattr(node, "variable", None)

@@ -12,7 +12,7 @@ ONE_OF_EACH_GRID = ["fault.seed=0", "fault.module=v_proj", "fault.phase=forward"
 def test_every_experiment_composes(name):
     configs = compose_runs([f"experiment={name}", *ONE_OF_EACH_GRID, "fault.elements=10"], multirun=True)
     paper = name.startswith("paper_")
-    assert configs and all(config.model.name.startswith("tiny_") != paper for config in configs)
+    assert configs and all(config.model.name.startswith(("tiny_", "pretrained")) != paper for config in configs)
     assert all(
         (config.train.tokens_per_step == 49_152 and len(config.data.parts()) == 6) == paper for config in configs
     )
