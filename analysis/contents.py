@@ -1,5 +1,6 @@
 """All that a store holds, read and verified once however many tables are made from it."""
 
+import logging
 import os
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -17,11 +18,13 @@ from trainsdc.analysis.records import ALARMS, ERRORS, EVENTS, STEPS, Record
 from trainsdc.analysis.rows import results_table, settings_row, typed
 from trainsdc.analysis.schema import ALARM_SCHEMA, ERROR_SCHEMA, EVENT_SCHEMA, STEP_SCHEMA
 
+log = logging.getLogger(__name__)
+
 StorePath = str | os.PathLike[str]
 Ids = Collection[str] | None
 Source = tuple[tuple[Any, ...], Record]
 
-_FLAGS = ("rank", "module", "phase", "detected", "located", "masked", "rejected")
+_FLAGS = ("rank", "elements", "module", "phase", "detected", "located", "masked", "rejected")
 
 
 class Contents:
@@ -42,8 +45,12 @@ class Contents:
         sources: list[Source] = [
             ((f"{baseline_id}-clean{replica}", baseline_id, replica), record)
             for baseline_id in dict.fromkeys(entry.baseline_id for entry in entries if entry.baseline_id)
-            for replica, record in enumerate(self._clean_runs(baseline_id))
+            for replica, record in enumerate(self.clean_runs(baseline_id))
         ]
+        for baseline_id in {entry.baseline_id for entry in entries if entry.record} - {key[1] for key, _ in sources}:
+            log.warning(
+                "Baseline %s lacks its clean runs. Repeat the `trainsdc run` command to rebuild them.", baseline_id
+            )
         sources += [((entry.run_id, entry.baseline_id, None), entry.record) for entry in entries if entry.record]
         return _stack(sources, STEPS, STEP_SCHEMA, ["run_id", "baseline_id", "replica"]).astype({"replica": "Int64"})
 
@@ -81,14 +88,16 @@ class Contents:
         return {
             name: (record.content["config"]["model"]["name"], ExponentProfile(**record.content["state"]["profile"]))
             for name, record in self.records("calibrations").items()
-            if record.content["protection"] == "exponent_scaling" and record.content["state"]["profile"]
+            if record.content["protection"] == "exponent_scaling"
+            and record.content["state"]["profile"]
+            and record.content["settings"]["k"] == "auto"
         }
 
     def records(self, kind: str, ids: Ids = None) -> dict[str, Record]:
         folders = sorted(self.root.glob(f"{kind}/*/")) if ids is None else [self.root / kind / name for name in ids]
         return {folder.name: record for folder in folders if (record := intact_record(folder))}
 
-    def _clean_runs(self, baseline_id: str) -> list[Record]:
+    def clean_runs(self, baseline_id: str) -> list[Record]:
         """All of them or none, since some would give a narrower envelope."""
         baseline = intact_record(self.root / "baselines" / baseline_id)
         names = baseline.content["clean_ids"] if baseline else []

@@ -69,8 +69,10 @@ class Placement:
     indices: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        elements = len(self.indices) if self.indices else parse_elements(self.elements)
-        object.__setattr__(self, "elements", elements)
+        elements = parse_elements(self.elements)
+        if self.indices and elements not in (Placement.elements, len(self.indices)):
+            raise InjectionError(f"elements={elements} contradicts indices={list(self.indices)}. Give one of them.")
+        object.__setattr__(self, "elements", len(self.indices) if self.indices else elements)
         if not 0 < self.rate <= 1:
             raise InjectionError(
                 f"rate={self.rate:g} is outside (0, 1]. It is the share of steps that are struck, such as "

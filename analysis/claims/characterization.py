@@ -49,7 +49,7 @@ def attenuation(evidence: Evidence) -> Finding:
     )
     # A non-finite error is as visible as an error can be.
     passed = (later["r"] / own["r"].reindex(later.index)).fillna(math.inf)
-    runs = later.drop(columns=["at_layer", "at_module", "r"]).rename(columns={"checkpoint_id": "baseline_id"})
+    runs = later.drop(columns=["at_layer", "at_module", "r"]).assign(baseline_id=later["checkpoint_id"])
     runs = largest_sweeps(runs, ["module"]).assign(size=passed, saturated=passed == math.inf, status="ok")
     return _compare(runs, "size", ("v_proj", "up_proj", "down_proj"), QK)
 

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 import pandas as pd
 
 from trainsdc.analysis.contents import Contents
-from trainsdc.analysis.grouping import is_control, split
+from trainsdc.analysis.grouping import as_text, is_control, split
 from trainsdc.analysis.schema import K_COLUMN
 
-PAIR = ["baseline_id", "fault_seed"]
+# Baselines that share a checkpoint share their twin's early steps, or all of them, so they count once.
+PAIR = ["checkpoint_id", "fault_seed"]
+LEAST_REASSESSMENTS = 12
+
+# Runs on two baselines are pooled only if these are the same.
+_PROTOCOL = ("elements", "bits", "rate", "on_nonfinite", "precision")
 
 
 @dataclass(frozen=True)
@@ -20,44 +25,65 @@ class Evidence:
     events: pd.DataFrame
     traces: pd.DataFrame
     held_k: list[list[int]]
+    trials: list[tuple[int, int]]  # The residual guard's false alarms and clean steps, for each checkpoint.
 
 
 def gather(contents: Contents, pools: Iterable[str]) -> dict[str, Evidence]:
-    finished, traces = contents.finished, contents.traces()
+    finished, traces = _with_checkpoints(contents), contents.traces()
     runs = finished[(finished["fault"] == "bitflip") & ~is_control(finished)]
     fixed_k = pd.to_numeric(runs.get(K_COLUMN, pd.Series(index=runs.index)), errors="coerce")
     risks = [_risk(contents, run_id, k) for run_id, k in zip(runs["run_id"], fixed_k, strict=True)]
     runs = runs.assign(size=runs["d_final"].abs(), risk=pd.Series(risks, index=runs.index, dtype=float))
     held = list(held_k(contents).values())
+    trials = {
+        trial["checkpoint_id"]: (trial["false_alarms"], trial["steps"])
+        for trial in (record.content for record in contents.records("trials").values())
+        if [part.get("alpha") for part in trial["config"]["protection"].values()] == ["auto"]
+    }
     return {
         pool: Evidence(
             runs[runs["bit_pool"] == pool],
             contents.protected_events,
             traces[traces["bit_pool"] == pool] if len(traces) else traces,
             held,
+            list(trials.values()),
         )
         for pool in pools
     }
 
 
 def held_k(contents: Contents) -> dict[str, list[int]]:
-    """The k of each step, for the runs without faults in which exponent scaling chose its own."""
-    runs = contents.finished
+    """The k of each step, for runs without faults in which exponent scaling often reassessed its own."""
+    runs = _with_checkpoints(contents)
     if K_COLUMN not in runs:
         return {}
-    chosen = runs[(runs["fault"] == "none") & (runs[K_COLUMN] == "auto")].drop_duplicates("baseline_id")["run_id"]
+    runs = runs[(runs["fault"] == "none") & (runs[K_COLUMN] == "auto")]
+    often = runs["train.steps"] >= LEAST_REASSESSMENTS * runs["protection.exponent_scaling.interval"]
+    chosen = runs[often.astype(bool)].drop_duplicates("checkpoint_id")["run_id"]
     steps = contents.steps(chosen)
     return {run_id: steps.loc[steps["run_id"] == run_id, "k"].astype(int).tolist() for run_id in chosen}
 
 
 def largest_sweeps(runs: pd.DataFrame, within: Collection[str]) -> pd.DataFrame:
-    """Of each baseline, the most runs that differ only in seed and `within`. A tie goes to the first asked for."""
+    """Of each checkpoint, the most runs that differ only in seed and `within`, under the commonest protocol.
+
+    A tie goes to the first asked for.
+    """
+    if runs.empty:
+        return runs
+    protocols = runs.groupby([as_text(runs[key]) for key in _PROTOCOL if key not in within], sort=False)
     best: dict[str, pd.DataFrame] = {}
-    for group in split(runs, [*within, "fault_seed"]):
-        baseline = group.runs["baseline_id"].iloc[0]
-        if len(group.runs) > len(best.get(baseline, ())):
-            best[baseline] = group.runs
-    return pd.concat(best.values()) if best else runs
+    for group in split(max((cell for _, cell in protocols), key=len), [*within, "fault_seed"]):
+        checkpoint = group.runs["checkpoint_id"].iloc[0]
+        if len(group.runs) > len(best.get(checkpoint, ())):
+            best[checkpoint] = group.runs
+    return pd.concat(best.values())
+
+
+def _with_checkpoints(contents: Contents) -> pd.DataFrame:
+    checkpoints = {name: record.content["checkpoint_id"] for name, record in contents.records("baselines").items()}
+    runs = contents.finished
+    return runs.assign(checkpoint_id=runs["baseline_id"].map(checkpoints)).dropna(subset="checkpoint_id")
 
 
 def _risk(contents: Contents, run_id: str, k: float) -> float | None:

@@ -7,6 +7,8 @@ from trainsdc.analysis.claims.verdicts import (
     FAILS,
     HOLDS,
     INCONCLUSIVE,
+    LEAST_BASELINES,
+    NOT_RUN,
     NOTHING_RUN,
     Finding,
     all_of,
@@ -14,7 +16,7 @@ from trainsdc.analysis.claims.verdicts import (
     ratio,
     too_few,
 )
-from trainsdc.analysis.grouping import by_density
+from trainsdc.analysis.grouping import as_text
 from trainsdc.analysis.intervals import share_interval
 
 QK_PATH = ("q_proj", "k_proj", "q_norm", "k_norm", "q_rope", "k_rope")
@@ -46,13 +48,17 @@ def recall_rises(evidence: Evidence) -> Finding:
         return NOTHING_RUN
     span = f"{recalls['sparse'].median():.0f} to {recalls['dense'].median():.0f}%"
     rise = exceeds((recalls["dense"] - recalls["sparse"]).to_dict(), 0, span + ", up {} points", runs, may_diverge=True)
-    whole = runs[runs["status"] == "ok"]
-    false = share_interval(int(whole["false_alarms"].sum()), int(whole["train.steps"].sum()))
-    verdict = HOLDS if false.high < ALMOST_NONE else FAILS if false.low >= ALMOST_NONE else INCONCLUSIVE
-    alarms = Finding(f"{false}%", verdict, rise.pairs, "on the calibration's own batches")
-    if whole.empty:
-        alarms = Finding("unknown", verdict, rise.pairs, "every run diverged")
-    return all_of({"recall": rise, "false alarms": alarms})
+    return all_of({"recall": rise, "false alarms": _false_alarms(evidence.trials, rise.pairs)})
+
+
+def _false_alarms(trials: list[tuple[int, int]], pairs: int) -> Finding:
+    """Not from the faulted runs, whose batches are the very ones that set the thresholds."""
+    if len(trials) < LEAST_BASELINES:
+        return Finding("-", NOT_RUN, note="needs `trainsdc false-alarms -m experiment=false_alarms`")
+    alarms, steps = (sum(column) for column in zip(*trials, strict=True))
+    rate = share_interval(alarms, steps)
+    verdict = HOLDS if rate.high < ALMOST_NONE else FAILS if rate.low >= ALMOST_NONE else INCONCLUSIVE
+    return Finding(f"{rate}% of {steps} clean steps", verdict, pairs)
 
 
 def parts_complement(evidence: Evidence) -> Finding:
@@ -70,9 +76,16 @@ def parts_complement(evidence: Evidence) -> Finding:
 def _ablation(evidence: Evidence) -> pd.DataFrame:
     """Each baseline's largest sweep of protections at random sites, with its extreme densities named."""
     runs = evidence.runs[(evidence.runs["module"] == "random") & (evidence.runs["phase"] == "random")]
-    runs = largest_sweeps(runs[runs["protection"] != "none"], ["protection", "elements"]).assign(density="")
-    for _, cell in runs.groupby("baseline_id"):
-        ordered = by_density(cell["elements"])
+    runs = runs[runs["protection"] != "none"]
+    settings = [column for column in runs if column.startswith("protection.")]
+    # Of each protection, only its commonest settings: a run at another k or alpha is another experiment.
+    variant = runs.groupby([as_text(runs[column]) for column in ("protection", *settings)], sort=False).ngroup()
+    runs = runs[variant == variant.groupby(runs["protection"]).transform(lambda numbers: numbers.mode().iloc[0])]
+    runs = largest_sweeps(runs, ["protection", "elements", *settings]).assign(density="")
+    struck = evidence.events.groupby("run_id")["elements"].median()
+    for _, cell in runs.groupby("checkpoint_id"):
+        # By what was struck, since a share can come to more or to fewer elements than a count.
+        ordered = cell["run_id"].map(struck).groupby(cell["elements"], sort=False).median().sort_values().index
         if len(ordered) > 1:
             names = {ordered[0]: "sparse", ordered[-1]: "dense"}
             runs.loc[cell.index, "density"] = [names.get(elements, "") for elements in cell["elements"]]

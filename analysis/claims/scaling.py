@@ -12,7 +12,6 @@ from trainsdc.analysis.schema import K_COLUMN
 
 K_VALUES = 9
 LONG_STRETCH = 25  # Percent of a run.
-LEAST_STEPS = 300  # Twelve reassessments at the usual interval.
 
 
 def risk_ranks_damage(evidence: Evidence) -> Finding:
@@ -27,11 +26,7 @@ def risk_ranks_damage(evidence: Evidence) -> Finding:
 
 def k_is_stable(evidence: Evidence) -> Finding:
     """The longest stretch of one k, as a share of its run. There are no faults, so a run is the unit."""
-    shares = [
-        100 * max(len(list(stretch)) for _, stretch in groupby(held)) / len(held)
-        for held in evidence.held_k
-        if len(held) >= LEAST_STEPS
-    ]
+    shares = [100 * max(len(list(stretch)) for _, stretch in groupby(held)) / len(held) for held in evidence.held_k]
     if not shares:
         return NOTHING_RUN
     share = median_interval(shares)

@@ -1,7 +1,8 @@
 """From paired contrasts to a verdict. A pair is one fault seed on one baseline."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -33,10 +34,14 @@ def ratio(larger: float, smaller: float) -> float:
     return larger / smaller if smaller else math.inf
 
 
-def too_few(pairs: Sequence[tuple[str, int]]) -> str:
-    seeds = pd.Series([baseline for baseline, _ in set(pairs)], dtype=object).value_counts()
-    enough = (seeds >= LEAST_SEEDS).sum() >= LEAST_BASELINES
-    return "" if enough else f"needs {LEAST_SEEDS} seeds on each of {LEAST_BASELINES} baselines"
+def well_seeded(pairs: Iterable[tuple[str, int]]) -> set[str]:
+    """The baselines that have enough seeds, or none if there are too few of those."""
+    enough = {name for name, seeds in Counter(name for name, _ in set(pairs)).items() if seeds >= LEAST_SEEDS}
+    return enough if len(enough) >= LEAST_BASELINES else set()
+
+
+def too_few(pairs: Iterable[tuple[str, int]]) -> str:
+    return "" if well_seeded(pairs) else f"needs {LEAST_SEEDS} seeds on each of {LEAST_BASELINES} baselines"
 
 
 def exceeds(pairs: Pairs, null: float, wording: str, used: pd.DataFrame, may_diverge: bool = False) -> Finding:
@@ -46,6 +51,8 @@ def exceeds(pairs: Pairs, null: float, wording: str, used: pd.DataFrame, may_div
     is about whether they diverge. The note gives each baseline's own median.
     """
     pairs = {pair: value for pair, value in pairs.items() if not math.isnan(value)}
+    if enough := well_seeded(pairs):
+        pairs = {pair: value for pair, value in pairs.items() if pair[0] in enough}
     if not pairs:
         return NOTHING_RUN
     estimate = median_interval(pairs.values())
@@ -56,7 +63,7 @@ def exceeds(pairs: Pairs, null: float, wording: str, used: pd.DataFrame, may_div
         notes.append(f"{'saturated: ' * (spoiled > 0.5)}{spoiled:.0%} of its runs saturated or diverged")
     medians = pd.Series(pairs).groupby(level=0, sort=False).agg(lambda values: median_interval(values).value)
     if medians.nunique() > 1:
-        names = dict(zip(used["baseline_id"], used["model"], strict=True))
+        names = dict(zip(used["checkpoint_id"], used["model"], strict=True))
         notes.append(
             ", ".join(f"{names.get(baseline, baseline)} {short(value)}" for baseline, value in medians.items())
         )

@@ -86,6 +86,11 @@ def build_parser() -> argparse.ArgumentParser:
     takes_config(select_k)
     takes_format(select_k)
 
+    trial = command("false-alarms", "false_alarms", "count a protection's alarms on clean steps after its calibration")
+    takes_config(trial)
+    takes_format(trial)
+    trial.add_argument("-m", "--multirun", action="store_true", help="count for each config of a sweep")
+
     listing = command("list", "listing", "list what can be named in a config")
     listing.add_argument("what", choices=("modules", "models", "faults", "protections", "experiments"))
     return parser

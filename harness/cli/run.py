@@ -1,7 +1,7 @@
 import sys
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from trainsdc.analysis.summaries import summarize
 from trainsdc.cli.progress import ProgressBar
 from trainsdc.cli.results import print_results, print_summary
 from trainsdc.config.compose import compose_runs
+from trainsdc.config.schema import RunConfig
 from trainsdc.errors import Problems
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inputs import Pinner
@@ -22,6 +23,7 @@ from trainsdc.runs.workers import Failure
 
 if TYPE_CHECKING:
     from trainsdc.runs.sweep import Sweep
+    from trainsdc.runs.tasks import Task
 
 
 def execute(args: Namespace) -> int:
@@ -62,6 +64,17 @@ def finish(runs: list[Run], pinner: Pinner, inventory: Inventory, problems: Prob
     from trainsdc.runs.sweep import Sweep  # Imports transformers, which a finished sweep need not wait for.
 
     return carry_out(Sweep(unfinished, inventory, problems), pinner, requested=runs)
+
+
+def build_only(configs: Sequence[RunConfig], tasks_of: "Callable[[Run], list[Task]]") -> list[Run] | None:
+    """For commands that want other records than results. Returns None, having said why, if any failed."""
+    from trainsdc.runs.sweep import Sweep
+
+    problems, pinner = Problems(), Pinner()
+    runs = identify(configs, pinner, problems)
+    failures = carry_out(Sweep(runs, Inventory(name_damage=True), problems, tasks_of), pinner)
+    print_failures(failures)
+    return None if failures else runs
 
 
 def carry_out(sweep: "Sweep", pinner: Pinner, requested: Sequence[Run] = ()) -> dict[str, Failure]:

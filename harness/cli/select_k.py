@@ -4,27 +4,17 @@ from dataclasses import replace
 from trainsdc.analysis.exponent_risk import LARGEST_SEARCHED, ExponentProfile
 from trainsdc.analysis.records import to_json
 from trainsdc.cli.output import print_rows
-from trainsdc.cli.run import carry_out, print_failures
+from trainsdc.cli.run import build_only
 from trainsdc.config.compose import compose_runs
-from trainsdc.errors import Problems
-from trainsdc.runs.inputs import Pinner
-from trainsdc.runs.inventory import Inventory
-from trainsdc.runs.requests import identify
-from trainsdc.runs.sweep import Sweep
 from trainsdc.runs.tasks import calibration_tasks, checkpoint_task
 
 _BAR = 50
 
 
 def execute(args: Namespace) -> int:
-    problems, pinner = Problems(), Pinner()
     [config] = compose_runs([*args.overrides, "protection=exponent_scaling"], False, args.config_dir, args.config_name)
-    runs = identify([replace(config, fault=None)], pinner, problems)
-    sweep = Sweep(
-        runs, Inventory(name_damage=True), problems, lambda run: [checkpoint_task(run), *calibration_tasks(run)]
-    )
-    if failures := carry_out(sweep, pinner):
-        print_failures(failures)
+    runs = build_only([replace(config, fault=None)], lambda run: [checkpoint_task(run), *calibration_tasks(run)])
+    if runs is None:
         return 1
     _print_choice(
         ExponentProfile(**runs[0].calibrations["exponent_scaling"].open().content["state"]["profile"]), args.format
@@ -50,7 +40,8 @@ def _print_choice(profile: ExponentProfile, form: str) -> None:
         _print_histogram(profile)
     print_rows(rows, list(rows[0]), form)
     if form == "table":
-        print(f"\nSafe range: k from 0 to {profile.largest_safe_k} keeps every clean gradient finite.")
+        print(f"\nSafe range: k from 0 to {profile.largest_safe_k} keeps this step's gradients finite.")
+        print(f"A k above {LARGEST_SEARCHED} is also tried on clean steps, and refused if anything overflows.")
         print(f"Choice: k = {best}")
 
 

@@ -1,8 +1,10 @@
 from argparse import Namespace
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
-from trainsdc.analysis.catalog import Entry, list_runs
+from trainsdc.analysis.catalog import Entry
+from trainsdc.analysis.contents import Contents
 from trainsdc.cli.output import print_rows
 from trainsdc.store.store import Store
 
@@ -11,7 +13,12 @@ STATES = ("done", "running", "failed", "missing")
 
 def execute(args: Namespace) -> int:
     store = Store(Path(args.store).expanduser())
-    states = [(entry, _state(store, entry)) for entry in list_runs(store.root)]
+    contents = Contents(store.root)
+    whole = cache(lambda baseline_id: bool(contents.clean_runs(baseline_id)))
+    states = [
+        (entry, "done" if entry.record and whole(entry.baseline_id) else _unfinished(store, entry))
+        for entry in contents.entries.values()
+    ]
     counts = Counter(state for _, state in states)
     print(f"{len(states)} runs: {', '.join(f'{counts[state]} {state}' for state in STATES)}")
     rows = [_row(entry, state) for entry, state in states if state != "done"]
@@ -22,9 +29,7 @@ def execute(args: Namespace) -> int:
     return 0 if states and not rows else 1
 
 
-def _state(store: Store, entry: Entry) -> str:
-    if entry.record:
-        return "done"
+def _unfinished(store: Store, entry: Entry) -> str:
     if any(store.slot(kind, name).busy() for kind, name in [("runs", entry.run_id), *entry.request.get("needs", [])]):
         return "running"
     return "failed" if entry.error else "missing"

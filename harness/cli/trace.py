@@ -7,26 +7,20 @@ from trainsdc.analysis.loading import load_traces
 from trainsdc.analysis.plots import check_picture_name, save_figure
 from trainsdc.analysis.plots.propagation import MAX_TRACES, error_grid, plot_traces
 from trainsdc.cli.output import print_rows
-from trainsdc.cli.run import carry_out, print_failures
+from trainsdc.cli.run import build_only
 from trainsdc.config.compose import compose_runs
-from trainsdc.errors import ConfigError, Problems
-from trainsdc.runs.inputs import Pinner
-from trainsdc.runs.inventory import Inventory
-from trainsdc.runs.requests import identify
-from trainsdc.runs.sweep import Sweep
+from trainsdc.errors import ConfigError
 from trainsdc.runs.tasks import trace_tasks
 
 
 def execute(args: Namespace) -> int:
-    problems, pinner = Problems(), Pinner()
     configs = compose_runs(args.overrides, args.multirun, args.config_dir, args.config_name)
     if any(config.fault is None or config.protection for config in configs):
         raise ConfigError("A trace follows one fault through an unprotected model. Drop fault=none and protection=.")
     if args.plot:
         check_picture_name(args.plot)
-    runs = identify(configs, pinner, problems)
-    if failures := carry_out(Sweep(runs, Inventory(name_damage=True), problems, trace_tasks), pinner):
-        print_failures(failures)
+    runs = build_only(configs, trace_tasks)
+    if runs is None:
         return 1
     ids = list(dict.fromkeys(run.trace.id for run in runs))
     traces = load_traces(runs[0].store.root, ids)

@@ -13,8 +13,10 @@ from trainsdc.errors import ConfigError
 
 MAX_RUNS = 20_000
 
-# A value of these that Hydra's grammar cannot read, such as "notes (1).txt", is taken as plain text.
-_TEXT_KEYS = {"data.path", "data.column", "data.tokenizer", "model.path", "logger.project", "logger.group"}
+# These stay as typed where Hydra would refuse them ("notes (1).txt") or read them as numbers (2024_01).
+_TEXT_KEY = re.compile(
+    r".*\.(path|column|tokenizer|name|subset|split|project|entity|group|optimizer_state|\w*revision)"
+)
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")
 
 
@@ -31,14 +33,16 @@ def parse_override(argument: str) -> Override:
     if key == "store" and value[:1] not in "'\"":
         return parser.parse_override(as_text)
     try:
-        return parser.parse_overrides([argument])[0]
+        override = parser.parse_overrides([argument])[0]
     except HydraException as error:
-        if key in _TEXT_KEYS:
+        if _TEXT_KEY.fullmatch(key):
             return parser.parse_override(as_text)
         raise ConfigError(
             f"{argument} is not in Hydra's syntax ({str(error).splitlines()[0]}). Write a list as [1,2] and a "
             "sweep as 1,2 or range(1,3), and put quotes around other text."
         ) from None
+    misread = isinstance(override.value(), int | float) and _TEXT_KEY.fullmatch(key)
+    return parser.parse_override(as_text) if misread else override
 
 
 def values_of(override: Override, options: Sequence[str]) -> list[str]:

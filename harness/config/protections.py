@@ -16,6 +16,10 @@ Choice = str | Iterable[str] | Mapping[str, Mapping[str, Any]]
 
 def build_protections(choice: Choice) -> tuple[Protection, ...]:
     """From one name, several, or a mapping of names to settings. They come back in name order."""
+    if not isinstance(choice, Iterable):
+        raise ConfigError(
+            f"protection must be a name such as trainsdc or none, or a list, not {type(choice).__name__}."
+        )
     names = [choice] if isinstance(choice, str) else list(choice)
     chosen = {}
     for name in names:

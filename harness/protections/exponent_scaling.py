@@ -1,3 +1,4 @@
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor
 
-from trainsdc.analysis.exponent_risk import CODES, LARGEST_K, ExponentProfile
+from trainsdc.analysis.exponent_risk import CODES, LARGEST_K, LARGEST_SEARCHED, ExponentProfile
 from trainsdc.errors import GuardError
 from trainsdc.injectors.bits import raw_bits
 from trainsdc.injectors.context import Context
@@ -17,7 +18,10 @@ from trainsdc.protections import Protection, register_protection
 if TYPE_CHECKING:
     from trainsdc.injectors.taps import Taps
 
+log = logging.getLogger(__name__)
+
 SAMPLE = 16_384
+PROVING_STEPS = 100
 _NOT_IN_FP16 = (
     "exponent_scaling cannot work in fp16, or beside a gradient scaler, which sets the scale itself. Use bf16 or "
     "fp32, or protection=[qk_recompute,residual_guard]."
@@ -72,6 +76,12 @@ class ExponentScaling(Protection):
 
     def accept(self, gradients: list[Tensor]) -> None:
         self._age += 1
+        if self._near_overflow and self._held and not torch.stack([_peak(g) for g in gradients]).isfinite().all():
+            if self._age <= PROVING_STEPS:
+                raise GuardError(
+                    f"exponent_scaling's k={self.k} overflows this model's clean gradients. Choose a lower k, or auto."
+                )
+            log.warning("A gradient is not finite under exponent_scaling's k=%s: a fault, or k itself.", self.k)
         if self._sampling and (profile := self._measure(gradients)):
             self._adopt(profile)
             self._age = 0
@@ -85,11 +95,16 @@ class ExponentScaling(Protection):
         return "measuring the gradients of a first step" if self._held is None else None
 
     def calibrator(self) -> Self:
-        return replace(self, k="auto", interval=ExponentScaling.interval)
+        return replace(self, k=self.k if self._near_overflow else "auto", interval=ExponentScaling.interval)
 
     @property
     def calibration_length(self) -> int:
-        return 1
+        return 1 + PROVING_STEPS * self._near_overflow
+
+    @property
+    def _near_overflow(self) -> bool:
+        """The profile does not see every tensor of a backward pass, so such a k must be tried on real ones."""
+        return self.k != "auto" and self.k > LARGEST_SEARCHED
 
     def state_dict(self) -> dict[str, Any]:
         return {"k": self._held, "age": self._age, "profile": self._profile and asdict(self._profile)}

@@ -110,6 +110,11 @@ class Run:
             "traces", _hash(checkpoint=self.checkpoint.id, fault=fault, steps=self.config.train.steps)
         )
 
+    @cached_property
+    def trial(self) -> Slot:
+        settings = {"protection": self.config.as_dict()["protection"], "steps": self.config.train.steps}
+        return self.store.slot("trials", _hash(checkpoint=self.checkpoint.id, **settings))
+
     @property
     def label(self) -> str:
         fault = self.config.fault

@@ -6,7 +6,7 @@ from functools import partial
 
 from trainsdc.analysis.records import FAILURE
 from trainsdc.runs.baseline import Tick, build_checkpoint, build_clean_run, build_envelope
-from trainsdc.runs.calibration import build_calibration
+from trainsdc.runs.calibration import build_calibration, build_trial, longest_calibration
 from trainsdc.runs.faulted import build_result
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inventory import Inventory
@@ -75,6 +75,12 @@ def result_tasks(run: Run) -> list[Task]:
 def trace_tasks(run: Run) -> list[Task]:
     trace = Task(run, run.trace, f"trace {run.trace.id}", 1, partial(build_trace, run), (run.checkpoint,))
     return [checkpoint_task(run), trace]
+
+
+def trial_tasks(run: Run) -> list[Task]:
+    steps = longest_calibration(run) + run.config.train.steps
+    trial = Task(run, run.trial, f"trial {run.trial.id}", steps, partial(build_trial, run), (run.checkpoint,))
+    return [checkpoint_task(run), trial]
 
 
 def plan_tasks(wanted: Iterable[Task], inventory: Inventory) -> list[Task]:

@@ -42,7 +42,7 @@ class _Upload:
             config={**record.content["config"], "run_id": self.slot.id, "baseline_id": self.run.baseline.id},
             settings=wandb.Settings(silent=True, console="off", x_disable_stats=True, init_timeout=30),
         ) as tracked:
-            for row, clean in zip(_step_rows(self.slot), twin, strict=True):
+            for row, clean in zip(_step_rows(self.slot), twin, strict=False):  # A diverged run stops early.
                 curves = {key: float(row[key]) for key in ("loss", "grad_norm", "lr", "faulty", "skipped", "replays")}
                 tracked.log({**curves, "loss_minus_twin": row["loss"] - clean["loss"]}, step=row["step"])
             tracked.summary.update({"status": record.content["status"], **record.content["metrics"]})

@@ -19,7 +19,7 @@ from trainsdc.injectors.taps import Taps
 from trainsdc.protections import Alarm
 from trainsdc.training.passes import Surround, run_passes
 from trainsdc.training.rewind import RandomState, spare_copy
-from trainsdc.training.user_loops import check_loss, check_model
+from trainsdc.training.user_loops import LossCheck, check_model
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Guard:
         for part in self.protections:
             assert self._taps is not None
             part.attach(self._taps, loss_scaler=scaler is not None and scaler.is_enabled())
-        self._detached = self._checked = False
+        self._detached, self._steps, self._check_loss = False, 0, LossCheck()
         check_model(model, protected=bool(self.protections))
 
     @property
@@ -76,17 +76,16 @@ class Guard:
     def step(self, loss_fn: LossFn, microbatches: Iterable[Any]) -> Outcome:
         """Replaces every .grad with the gradient of the mean of `loss_fn(microbatch)`.
 
-        If the outcome is not accepted, every .grad is None, and an optimizer step would change nothing.
+        If the outcome is not accepted, every .grad is None: call neither the optimizer nor the scaler.
         """
         if isinstance(microbatches, Mapping) or not (listed := list(microbatches)):
             raise GuardError("microbatches must be a list with at least one microbatch in it, such as [batch].")
-        if self._checked:
-            return self.step_ranks(loss_fn, {0: listed})
-        for name, reason in self.inactive.items():
+        self._steps += 1
+        for name, reason in self.inactive.items() if self._steps == 1 else ():
             log.warning("%s is not active yet: %s.", name, reason)
-        outcome = self.step_ranks(lambda batch: check_loss(loss_fn(batch), self._parameters()), {0: listed})
-        self._checked = True
-        return outcome
+        if self._steps > 2:
+            return self.step_ranks(loss_fn, {0: listed})
+        return self.step_ranks(lambda batch: self._check_loss(loss_fn(batch), self._parameters()), {0: listed})
 
     def step_ranks(
         self, loss_fn: LossFn, ranks: Mapping[int, Sequence[Any]], surround: Surround = lambda context: nullcontext()

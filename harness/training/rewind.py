@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterable, MutableMapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -33,4 +34,11 @@ def spare_copy(data: Any) -> Any:
         return spare
     if type(data) in (list, tuple):
         return type(data)(spare_copy(item) for item in data)
+    if isinstance(data, tuple) and hasattr(data, "_make"):
+        return data._make(spare_copy(item) for item in data)
+    if is_dataclass(data) and not isinstance(data, type):
+        record = copy.copy(data)
+        for field in fields(data):
+            object.__setattr__(record, field.name, spare_copy(getattr(data, field.name)))
+        return record
     return data

@@ -23,20 +23,31 @@ def check_model(model: nn.Module, protected: bool) -> None:
         log.warning("The guard runs this compiled model eagerly: compiled code would skip or merge its checks.")
 
 
-def check_loss(loss: Any, parameters: Sequence[nn.Parameter]) -> Tensor:
-    """A parameter that the guard does not know would keep a scaled gradient, or a rejected attempt's."""
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
-        raise GuardError("loss_fn must return one number that has a gradient, such as model(**batch).loss.")
-    known, seen, waiting = set(parameters), {loss.grad_fn}, [loss.grad_fn]
+class LossCheck:
+    """Finds trained tensors that the guard does not know: they would keep a scaled or a rejected gradient."""
+
+    def __init__(self) -> None:
+        self._earlier: set[Tensor] = set()
+
+    def __call__(self, loss: Any, parameters: Sequence[nn.Parameter]) -> Tensor:
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
+            raise GuardError("loss_fn must return one number that has a gradient, such as model(**batch).loss.")
+        strangers = _leaves(loss.grad_fn) - set(parameters)
+        for leaf in strangers:
+            # A leaf that only one pass has is that pass's own, such as the output of a frozen embedding.
+            if isinstance(leaf, nn.Parameter) or leaf in self._earlier:
+                raise GuardError(
+                    f"The loss trains a tensor of shape {list(leaf.shape)} outside the guarded model. Guard the model "
+                    "that loss_fn calls, and pass optimizer= if that trains further tensors."
+                )
+        self._earlier = strangers
+        return loss
+
+
+def _leaves(root: Any) -> set[Tensor]:
+    seen, waiting = {root}, [root]
     while waiting:
-        node = waiting.pop()
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, nn.Parameter) and leaf not in known:
-            raise GuardError(
-                f"The loss depends on a parameter of shape {list(leaf.shape)} outside the guarded model. Guard the "
-                "model that loss_fn calls, and pass optimizer= if that trains further parameters."
-            )
-        fresh = {child for child, _ in node.next_functions if child is not None} - seen
+        fresh = {child for child, _ in waiting.pop().next_functions if child is not None} - seen
         seen |= fresh
         waiting += fresh
-    return loss
+    return {node.variable for node in seen if hasattr(node, "variable")}

@@ -14,7 +14,7 @@ from trainsdc.analysis.rows import typed
 from trainsdc.analysis.schema import K_COLUMN, SETTINGS
 
 USUAL = dict.fromkeys(SETTINGS, "same") | {"layer": 1, "elements": "10%", "rate": 0.1, "protection": "none"}
-FINE = {"status": "ok", "saturated": False, "false_alarms": 0, "train.steps": 100, "d_max": 1.0, "risk": None}
+FINE = {"status": "ok", "saturated": False, "d_max": 1.0, "risk": None}
 TESTS = {number: test for number, (_, _, test, _) in enumerate(CLAIMS, 1)}
 
 
@@ -23,12 +23,17 @@ def world(effect, seeds=8, noise=0):
     rng, runs, events, traces = np.random.default_rng(noise), [], [], []
 
     def add(pair, size=1.0, **settings):
-        row = USUAL | FINE | {"baseline_id": pair[0], "fault_seed": pair[1], "run_id": f"run{len(runs)}"} | settings
+        row = (
+            USUAL
+            | FINE
+            | {"baseline_id": pair[0], "checkpoint_id": pair[0], "fault_seed": pair[1], "run_id": f"run{len(runs)}"}
+            | settings
+        )
         runs.append(row | {"size": size * rng.lognormal(0, 0.2), "d_max": row["d_max"] * rng.lognormal(0, 0.2)})
         return row["run_id"]
 
-    def faults(run_id, module, detected):
-        flags = {"phase": "forward", "masked": False, "rejected": False}
+    def faults(run_id, module, detected, elements=1):
+        flags = {"phase": "forward", "masked": False, "rejected": False, "elements": elements}
         events.extend({"run_id": run_id, "module": module, "detected": hit, **flags} for hit in detected)
 
     for pair in itertools.product("ab", range(seeds)):
@@ -58,14 +63,14 @@ def world(effect, seeds=8, noise=0):
             run_id = add(pair, 1 / effect if best else 1, **settings)
             if name == "qk_recompute":
                 faults(run_id, "k_rope", [effect > 1] * 10)
-            faults(run_id, "down_proj", rng.random(40) < (0.8 if dense == (effect > 1) else 0.2))
+            faults(run_id, "down_proj", rng.random(40) < (0.8 if dense == (effect > 1) else 0.2), 1000 if dense else 10)
         for module, later in NEXT_WRITE_BACK.items():
             trace = USUAL | {"trace_id": f"{pair}{module}", "checkpoint_id": pair[0], "fault_seed": pair[1]}
             passed = rng.lognormal(0, 0.2) / (effect if module in QK else 1)
             for at, r in ((module, 1.0), (later, passed)):
                 traces.append(trace | {"module": module, "phase": "forward", "at_layer": 1, "at_module": at, "r": r})
     held = [[7] * 200 + [6] * 200 if effect > 1 else [step // 25 for step in range(400)]] * 2
-    return Evidence(typed(runs), typed(events), typed(traces), held)
+    return Evidence(typed(runs), typed(events), typed(traces), held, [(0, 400)] * 2)
 
 
 def shuffled(evidence, seed):
@@ -76,7 +81,11 @@ def shuffled(evidence, seed):
 
     held = [rng.permutation(ks).tolist() for ks in evidence.held_k]
     return Evidence(
-        mixed(evidence.runs, "size", "d_max"), mixed(evidence.events, "detected"), mixed(evidence.traces, "r"), held
+        mixed(evidence.runs, "size", "d_max"),
+        mixed(evidence.events, "detected"),
+        mixed(evidence.traces, "r"),
+        held,
+        evidence.trials,
     )
 
 
@@ -116,9 +125,21 @@ def test_a_diverged_run_ranks_worst(true):
 
 
 def test_false_alarms_refute_claim_9(true):
-    assert TESTS[9](replace(true, runs=true.runs.assign(false_alarms=5))).verdict == "does not hold"
+    assert TESTS[9](replace(true, trials=[(20, 400)] * 2)).verdict == "does not hold"
+    assert TESTS[9](replace(true, trials=[])).verdict == "inconclusive"
 
 
 def test_other_settings_in_the_store_do_not_enter_a_claim(true, reverse):
     others = reverse.runs[reverse.runs["module"].isin(["q_proj", "v_proj"])].assign(bits=1)
     assert TESTS[1](replace(true, runs=pd.concat([true.runs, others], ignore_index=True))) == TESTS[1](true)
+
+
+def test_two_baselines_from_one_checkpoint_count_once(true):
+    assert TESTS[1](replace(true, runs=true.runs.assign(checkpoint_id="a"))).verdict == "inconclusive"
+
+
+def test_a_run_at_another_k_leaves_the_ablation_as_it_was(true):
+    runs = true.runs.copy()
+    runs.loc[runs["protection"] == "trainsdc", K_COLUMN] = 7
+    extra = runs[runs["protection"] == "trainsdc"][:1].assign(**{K_COLUMN: 15, "run_id": "extra"})
+    assert TESTS[10](replace(true, runs=pd.concat([runs, extra], ignore_index=True))) == TESTS[10](true)

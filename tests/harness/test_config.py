@@ -20,6 +20,8 @@ BAD = [
     (["fault.bit_pool=[20]", "fault.bits=1", "fault.module=random"], ["fault.bit_pool=[20]", "0 to 15"]),
     (["fault.elements=1e5"], ["fault.elements=100000", "1 to 2048"]),
     (["-m", "fault.elements=100,000"], ["100,000", "fault.elements=100000"]),
+    (["fault.indices=[1,2]", "fault.elements=1%"], ["fault.elements=1%", "indices=[1, 2]"]),
+    (["data.path=2024_01"], ["data.path=2024_01 matches no file"]),
     (["fault.rate=0"], ["fault.rate=0", "(0, 1]"]),
     (["fault.rate=1.5"], ["fault.rate=1.5", "(0, 1]"]),
     (["fault.steps=[7]"], ["fault.steps=[7]", "0 to 6"]),

@@ -2,7 +2,9 @@ import copy
 import itertools
 import json
 import re
+from collections import namedtuple
 from contextlib import nullcontext
+from dataclasses import make_dataclass
 from functools import partial
 from pathlib import Path
 
@@ -190,6 +192,23 @@ def test_parameters_outside_the_model_are_unscaled_or_refused():
     assert extra.grad == 1 and guard.loss_exponent > 0
     with pytest.raises(trainsdc.GuardError, match="pass optimizer="):
         trainsdc.Guard(model).step(lambda batch: loss_of(model, batch) + extra, batches())
+    plain = torch.ones((), requires_grad=True)
+    with pytest.raises(trainsdc.GuardError, match="pass optimizer="):
+        trainsdc.Guard(model).step(lambda batch: loss_of(model, batch) * plain, batches())
+
+
+@pytest.mark.parametrize("kind", [namedtuple("Batch", "ids"), make_dataclass("Batch", ["ids"], frozen=True)])
+def test_a_replay_gets_unspoilt_records(kind):
+    model = small_model()
+
+    def spoiling_loss(batch):
+        loss = loss_of(model, batch.ids.clone())
+        batch.ids.zero_()
+        return loss
+
+    with trainsdc.inject(model, module="k_proj", layer=0):
+        outcome = trainsdc.Guard(model, "qk_recompute").step(spoiling_loss, [kind(tokens())])
+    assert (outcome.replays, outcome.loss) == (1, loss_of(model, tokens()).item())
 
 
 def test_what_the_guard_refuses():
@@ -203,6 +222,7 @@ def test_what_the_guard_refuses():
         "Did you mean residual_guard": lambda: trainsdc.Guard(model, "residual"),
         "residual_guard.alpha=0": lambda: trainsdc.Guard(model, {"residual_guard": {"alpha": 0}}),
         "mamba architecture is not supported": lambda: trainsdc.Guard(mamba),
+        "must be a name": lambda: trainsdc.Guard(model, both),
         "at least 3 peers": lambda: trainsdc.Guard(model).step(loss_fn, batches()[:2]),
         r"such as \[batch\]": lambda: trainsdc.Guard(model).step(loss_fn, {"input_ids": tokens()}),
         "one number": lambda: trainsdc.Guard(model).step(lambda batch: model(batch), batches()),

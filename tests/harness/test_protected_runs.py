@@ -55,6 +55,23 @@ def test_a_list_is_one_run_in_any_order_and_a_sweep_may_share_settings(filled, r
     assert [row["protection"] for row in rows] == ["none", "[qk_recompute,residual_guard]"]
 
 
+def test_a_k_that_overflows_only_in_a_real_pass_is_refused(filled, run):
+    outcome = run("protection=exponent_scaling", "protection.exponent_scaling.k=125", "fault.steps=[0]")
+    assert outcome.code == 1 and "k=125 overflows" in outcome.err
+
+
+def test_false_alarms_are_counted_after_the_calibration(filled, cli, small):
+    settings = [
+        *small,
+        f"store={filled}",
+        "protection=residual_guard",
+        *QUICK,
+        "protection.residual_guard.alpha=50,0.01",
+    ]
+    calm, jumpy = cli("false-alarms", "-m", *settings, "--format", "json").rows
+    assert calm["false_alarms"] == 0 < jumpy["false_alarms"] <= jumpy["steps"] == 8
+
+
 def test_select_k(filled, cli, small, run):
     chosen = json.loads(cli("select-k", *small, f"store={filled}", "--format", "json").out)
     assert chosen["k"] == ExponentProfile(chosen["histogram"], 0, range(7)).best_k()

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -78,6 +79,12 @@ def test_failures_are_all_listed_and_stop_no_other_run(filled, run, cli, monkeyp
     assert status.code == 1 and "2 done, 0 running, 2 failed, 0 missing" in status.out and "a bug" in status.out
 
     assert "2/2 done" in run("-m", "fault.seed=1,2,3").err and cli("status", filled).code == 0
+
+
+def test_a_run_without_its_clean_runs_is_not_done(filled, cli, run):
+    shutil.rmtree(filled / "clean")
+    assert cli("status", filled).code == 1
+    assert run().code == cli("status", filled).code == 0
 
 
 def test_status_tells_running_from_missing(filled, cli):

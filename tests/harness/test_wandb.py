@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
@@ -36,7 +37,8 @@ def _private_folders(tmp_path, monkeypatch):
 
 
 def test_each_run_of_a_sweep_is_logged_once(filled, run):
-    sweep = ["-m", "fault.seed=0,1", "logger=wandb", "logger.mode=offline"]
+    diverging = ["fault.elements=100%", "fault.steps=[0]", "train.on_nonfinite=propagate,skip"]
+    sweep = ["-m", *diverging, "logger=wandb", "logger.mode=offline"]
     rows = {row["run_id"]: row for row in run(*sweep).rows}
     run(*sweep)
     groups = set()
@@ -47,8 +49,8 @@ def test_each_run_of_a_sweep_is_logged_once(filled, run):
         row = rows.pop(config["run_id"])
         curve = [values(record.history.item)["loss"] for record in records if record.HasField("history")]
         summary = values(item for record in records for item in record.summary.update)
-        assert config["fault"]["seed"] == row["fault_seed"] and summary["d_final"] == row["d_final"]
-        assert curve == load_steps(filled).query("run_id == @row['run_id']")["loss"].tolist()
+        assert config["train"]["on_nonfinite"] == row["on_nonfinite"] and summary["d_final"] == row["d_final"]
+        np.testing.assert_array_equal(curve, load_steps(filled, [row["run_id"]]).query("replica.isna()")["loss"])
         groups.add(start.run_group)
     assert not rows and len(groups) == 1 and groups.pop().startswith("sweep-")
 
