@@ -18,13 +18,15 @@ def ablation_groups(results: pd.DataFrame) -> list[Group]:
 
 
 def plot_ablation(group: Group) -> Figure:
+    """Only the seeds that every row has are drawn, so that the rows are paired."""
     arms = split(group.runs, within=("elements", "fault_seed"), named=False)
+    shared = set.intersection(*(set(arm.runs["fault_seed"]) for arm in arms)) or set(group.runs["fault_seed"])
     densities = by_density(group.runs["elements"])
     rows = [_row_label(arm) for arm in arms]
     cells = [
         (row, densities.index(elements), runs)
         for row, arm in zip(rows, arms, strict=True)
-        for elements, runs in arm.runs.groupby("elements", sort=False)
+        for elements, runs in arm.runs[arm.runs["fault_seed"].isin(shared)].groupby("elements", sort=False)
     ]
     figure = new_figure(9.5, 1.6 + len(rows) * (0.15 + 0.13 * len(densities)))
     figure.suptitle(plain(group.title), fontsize=10)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FixedLocator
+from matplotlib.ticker import FixedLocator, NullLocator
 
 from trainsdc.analysis.plots import BAND, BLUE, INK, ORANGE, plain, tidy
 
@@ -45,12 +45,13 @@ def draw_ratios(axes: Axes, rows: Sequence[str], cells: Sequence[Cell], column: 
                 va="center",
             )
         elif runs["nonfinite_steps"].sum():
-            axes.plot(high, y, "+", color=colour, markersize=5)
+            axes.plot(1, y, "+", color=colour, markersize=5, transform=axes.get_yaxis_transform(), clip_on=False)
         if note := _absent(runs, column):
             axes.text(0.01, y, note, fontsize=7, va="center", transform=axes.get_yaxis_transform())
     axes.set_xscale("symlog", linthresh=1, linscale=0.6)
-    decades = 10.0 ** np.arange(0, np.log10(max(high, -low)), 1 + np.log10(high) // 6)
+    decades = 10.0 ** np.arange(0, np.log10(max(high * 2.5, -low)), 1 + np.log10(high) // 6)
     axes.xaxis.set_major_locator(FixedLocator([*-decades, 0, *decades]))
+    axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlim=(low, high * 2.5), ylim=(len(rows) - 0.5, -0.5))
     axes.set_yticks(range(len(rows)), [plain(name) for name in rows])
@@ -72,7 +73,7 @@ def ratio_legend(figure: FigureBase, series: Sequence[tuple[int, str]], shown: S
     if runs["saturated"].any():
         handles.append(mark("o", INK, "saturated: most faulty steps skipped", markerfacecolor="white"))
     if runs.loc[runs["status"] == "ok", "nonfinite_steps"].sum():
-        handles.append(mark("+", INK, "had non-finite losses"))
+        handles.append(mark("+", INK, "at the edge: had non-finite losses"))
     if (runs["status"] == "diverged").any():
         handles.append(mark("x", INK, "diverged, of how many"))
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=8.5)

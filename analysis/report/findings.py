@@ -23,7 +23,7 @@ def findings(results: pd.DataFrame, claims: pd.DataFrame) -> list[str]:
             f"{group.title}: {(medians['median'] > 1).sum()} of {len(medians)} sites end outside the clean envelope. "
             f"The furthest is {module}, {phase}, at {short(worst)} times Efinal "
             f"({f'the median of {seeds} seeds' if seeds > 1 else 'one seed, which can be off tenfold'})."
-            + f" {saturated} of these {len(runs)} runs are saturated: their D measures lost updates."
+            + f" Saturated, so that D measures lost updates: {saturated} of these {len(runs)} runs."
             * bool(saturated)
         )
     for pool, rows in claims.groupby("bit_pool", sort=False):
