@@ -9,6 +9,8 @@ import numpy as np
 
 LEAST_ULPS = 16
 LEAST_POSITIONS = 16
+# An update is lost if clipping leaves the clean part of its gradient less than this share of its usual length.
+LOST_BELOW = 0.1
 
 # A metric -> the column of its envelope.
 ENVELOPES = {"d_tail": "e_tail", "kl": "e_kl", "delta_ppl": "e_ppl", "top1": "e_top1", "weight_l2": "e_weight_l2"}
@@ -87,6 +89,20 @@ def deviation(
         "d_max_after": float(between.max()) if len(between) else math.nan,
         "d_tail": float(tail[np.isfinite(tail)].mean()),
     }
+
+
+def is_lost(skipped: bool, grad_norm: float, clean_norm: float, clip: float | None) -> bool:
+    """Whether a faulty step's update was skipped, or emptied by clipping."""
+    return skipped or (clip is not None and max(clean_norm, clip) < LOST_BELOW * max(grad_norm, clip))
+
+
+def lost_updates(
+    steps: Sequence[Mapping[str, Any]], twin: Sequence[Mapping[str, Any]], clip: float | None
+) -> dict[str, Any]:
+    """The columns `lost_updates` and `saturated`, from the rows of a run's steps and of its twin's."""
+    faulty = [(row, clean) for row, clean in zip(steps, twin, strict=False) if row["faulty"]]
+    lost = sum(is_lost(row["skipped"], row["grad_norm"], clean["grad_norm"], clip) for row, clean in faulty)
+    return {"lost_updates": lost, "saturated": 2 * lost > len(faulty)}
 
 
 def normalize(d_max: float, d_final: float, spread: Envelope) -> dict[str, Any]:

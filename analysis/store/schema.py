@@ -55,7 +55,7 @@ MEASURES = (
     *("e_kl", "e_tail", "e_ppl", "e_top1", "e_weight_l2"),
 )
 COUNTS = (
-    *("events", "nonfinite_steps", "skipped_steps", "replays", "detected", "masked", "false_alarms"),
+    *("events", "nonfinite_steps", "skipped_steps", "lost_updates", "replays", "detected", "masked", "false_alarms"),
     *("incidents", "evictions", "rollbacks", "steps_lost"),
 )
 RESULT_COLUMNS = (

@@ -17,6 +17,7 @@ from trainsdc.config.schema import DataConfig, LoggerConfig, ModelConfig, Recove
 from trainsdc.errors import ConfigError
 from trainsdc.injectors.errors import describe_error
 from trainsdc.injectors.faults import FAULTS
+from trainsdc.injectors.faults.drop import Drop
 from trainsdc.injectors.faults.outages import Outage
 from trainsdc.injectors.registry import Registry
 from trainsdc.injectors.schedule import RANDOM, Placement
@@ -88,10 +89,10 @@ def options(group: str, user_folder: Path | None = None) -> list[str]:
 
 
 def is_globbed(group: str, name: str) -> bool:
-    """A glob() leaves out outages, which need recovery and would stall a sweep, and sdcguard, which suits few."""
+    """A glob() leaves out outages, which would stall a sweep, the control `drop`, and sdcguard, which suits few."""
     if group == "protection":
         return not PROTECTIONS.all().get(name, Protection).needs_16_bits
-    return group != "fault" or not issubclass(FAULTS.all().get(name, object), Outage)
+    return group != "fault" or not issubclass(FAULTS.all().get(name, object), Outage | Drop)
 
 
 def check_user_folder(folder: Path) -> None:

@@ -7,6 +7,7 @@ from trainsdc.config.schema import RunConfig
 from trainsdc.errors import ConfigError
 from trainsdc.injectors.modules.sites import OTHER_TARGETS
 from trainsdc.protections import PROTECTIONS, Protection
+from trainsdc.protections.exponent_scaling import ExponentScaling
 from trainsdc.protections.residual_guard import LEAST_PEERS, ResidualGuard
 
 
@@ -52,7 +53,7 @@ def _check_merging(config: RunConfig) -> None:
 def _check_packing(config: RunConfig) -> None:
     fault = config.fault
     needs_ranks = {
-        "a protection": config.protection,
+        "a protection": [part for part in config.protection if not isinstance(part, ExponentScaling)],
         "recovery": config.recovery,
         "train.devices": config.train.devices,
         "fault.lasting": fault and fault.placement.lasting,

@@ -20,6 +20,7 @@ from trainsdc.config.schema import (
 )
 from trainsdc.errors import ConfigError, under_key
 from trainsdc.injectors.faults import FAULTS
+from trainsdc.injectors.faults.drop import Drop
 from trainsdc.injectors.schedule import Placement
 from trainsdc.protections import BUNDLES, PROTECTIONS, Protection
 
@@ -62,6 +63,8 @@ def parse_config(values: dict[str, Any]) -> RunConfig:
     _check_train(config.train)
     if not config.store.strip():
         raise ConfigError("store= is empty. Name a folder for the results.")
+    if config.fault and config.fault.drops_updates:
+        config = replace(config, train=replace(config.train, on_nonfinite="skip"))
     return settle_mode(_settle_optimizer(config))
 
 
@@ -111,10 +114,11 @@ def _parse_fault(values: dict[str, Any]) -> FaultConfig | None:
     options = dict(values)
     name = options.pop("name", "none")
     shared = field_names(Placement)
-    if name == "none":
-        # The keys are allowed, so that `fault=none,bitflip` sweeps with them.
+    if name in ("none", Drop.name):
+        # Every fault's keys are allowed, so that `fault=none,drop,bitflip` sweeps with them.
         check_keys(options, [*shared, *(key for f in FAULTS.all().values() for key in field_names(f))], "fault.")
-        return None
+        timing = {key: options[key] for key in Drop.reads if key in options}
+        return None if name == "none" else FaultConfig(Drop(), build(Placement, timing | Drop.place, "fault."))
     with under_key(""):
         kind = FAULTS[name]
     if FAULTS.problem(name):  # Its own keys are unknown, and its runs will fail with the reason.

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from trainsdc.config.fields import Range, build, convert
 from trainsdc.injectors.faults import Fault
+from trainsdc.injectors.faults.drop import Drop
 from trainsdc.injectors.faults.outages import Outage
 from trainsdc.injectors.schedule import Placement
 from trainsdc.protections import Protection
@@ -163,6 +164,10 @@ class FaultConfig:
     @property
     def is_outage(self) -> bool:
         return isinstance(self.kind, Outage)
+
+    @property
+    def drops_updates(self) -> bool:
+        return isinstance(self.kind, Drop)
 
     def as_dict(self) -> dict[str, Any]:
         rate = None if self.placement.steps or self.placement.lasting else self.placement.rate

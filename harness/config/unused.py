@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsdc.config.schema import DataConfig, FaultConfig, LoggerConfig, RecoveryConfig, RunConfig, TrainConfig
+from trainsdc.injectors.faults.drop import Drop
 from trainsdc.injectors.modules.sites import LOGITS, OF_PARAMETERS, OUTSIDE_BLOCKS
 from trainsdc.injectors.schedule import Placement
 from trainsdc.protections import PROTECTIONS
@@ -37,9 +38,9 @@ class UnusedSettings:
         reasons = dict(_reasons(config))
         for key, changed in _settings(values):
             # fault=none is the usual way to turn off the fault that a file describes.
-            if key not in given and (not changed or (key.startswith("fault.") and not config.fault)):
+            if key not in given and (not changed or (key.startswith("fault.") and "fault" in reasons)):
                 continue
-            if reason := reasons.get(key) or reasons.get(key.partition(".")[0]):
+            if reason := reasons.get(key, reasons.get(key.partition(".")[0])):
                 self._unused.setdefault(key, reason)
             else:
                 self._used.add(key)
@@ -73,7 +74,7 @@ def _settings(values: dict[str, Any]) -> Iterator[tuple[str, bool]]:
 
 
 def _reasons(config: RunConfig) -> Reasons:
-    """Each key or section that this run does not read, and why."""
+    """Each key or section that this run does not read, and why. An empty reason exempts a key from its section's."""
     yield from _of_fault(config.fault) if config.fault else [("fault", "fault=none")]
     yield from _of_inputs(config)
     if config.logger.name == "none":
@@ -99,6 +100,10 @@ def _reasons(config: RunConfig) -> Reasons:
 
 def _of_fault(fault: FaultConfig) -> Reasons:
     place = fault.placement
+    if fault.drops_updates:
+        yield "fault", "fault=drop only drops the updates of the struck steps"
+        yield "train.on_nonfinite", "fault=drop always skips"
+        yield from ((f"fault.{key}", "") for key in Drop.reads)
     if place.lasting:
         yield "fault.rate", "a fault that lasts strikes from fault.onset on, with fault.probability if intermittent"
     elif place.steps:

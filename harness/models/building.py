@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_rope_utils import RopeParameters
 
@@ -62,6 +64,16 @@ def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A change to one nested key keeps the others."""
     nested = (key for key in changes if isinstance(changes[key], dict) and isinstance(base.get(key), dict))
     return base | changes | {key: _overlaid(base[key], changes[key]) for key in nested}
+
+
+class WithoutRandomWeights(TorchFunctionMode):
+    """Leaves out the draws for parameters, which take most of the time of building a model. Buffers are as usual."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = (kwargs or {}).get("tensor")
+        if func.__name__ in ("normal_", "kaiming_uniform_") and isinstance(target, nn.Parameter):
+            return target
+        return func(*args, **kwargs or {})
 
 
 def random_model(model: ModelConfig, experts: str = "eager") -> Any:

@@ -21,7 +21,10 @@ def distance(weights: Mapping[str, Tensor], reference: Mapping[str, Tensor], nam
     """The L2 distance over those tensors, as a percentage of the reference's norm."""
     apart = size = 0.0
     for name in names:
-        theirs = reference[name].cpu().double()
-        apart += float((weights[name].cpu().double() - theirs).square().sum())
-        size += float(theirs.square().sum())
+        # In pieces that fit the cache, since float64 copies of whole matrices would take most of the time.
+        pieces = (tensors[name].cpu().flatten().split(2**16) for tensors in (weights, reference))
+        for ours, theirs in zip(*pieces, strict=True):
+            exact = theirs.double()
+            apart += float((ours.double() - exact).square().sum())
+            size += float(exact.square().sum())
     return 100 * (apart / size) ** 0.5

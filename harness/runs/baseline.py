@@ -1,6 +1,7 @@
 """The shared checkpoint, the clean runs and their envelope."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import combinations
 from pathlib import Path
@@ -26,13 +27,13 @@ from trainsdc.data.batches import Batches
 from trainsdc.data.tokens import map_tokens
 from trainsdc.distributed.communicator import Communicator
 from trainsdc.errors import RunError
-from trainsdc.models.building import build_model
+from trainsdc.models.building import WithoutRandomWeights, build_model
 from trainsdc.models.environment import describe_environment, make_repeatable
 from trainsdc.models.optimizer import read_moments
 from trainsdc.runs.identity import Run
 from trainsdc.runs.inputs import InputResolver
 from trainsdc.training.compiling import compile_if_worthwhile
-from trainsdc.training.evaluation import PASS_LOGITS, compare, vocabulary
+from trainsdc.training.evaluation import compare, pass_rows, vocabulary
 from trainsdc.training.trainer import StepReport, Trainer
 
 # The bytes of weights and logits that the envelope holds at once, unless 4 clean runs take more.
@@ -48,7 +49,10 @@ def new_trainer(
     make_repeatable(train)
     tokens, held_out = run.tokens.open(), (run.eval_tokens or run.tokens).open()
     batches = Batches(map_tokens(tokens, "train"), map_tokens(held_out, "held_out"), train)
-    return Trainer(build_model(run.config.model, train, pretrained), batches, train, replica, communicator)
+    # A pretrained model's weights come from its files or from the checkpoint, so random ones would be thrown away.
+    with WithoutRandomWeights() if run.config.model.path and not pretrained else nullcontext():
+        model = build_model(run.config.model, train, pretrained)
+    return Trainer(model, batches, train, replica, communicator)
 
 
 def trainer_at_checkpoint(run: Run, replica: int = 0, communicator: Communicator | None = None) -> Trainer:
@@ -116,7 +120,7 @@ def build_envelope(run: Run, context: TaskContext) -> None:
 def _compare_all(run: Run, clean: list[Record], context: TaskContext) -> list[Comparison]:
     """Every ordered pair of clean runs. A large model's meet in groups, which take less memory than its training."""
     trainer = new_trainer(run)
-    logits = max(PASS_LOGITS, run.config.train.seq_len * vocabulary(trainer))
+    logits = pass_rows(trainer) * run.config.train.seq_len * vocabulary(trainer)
     size = max(2, COMPARED_BYTES // (8 * (logits + sum(parameter.numel() for parameter in trainer.parameters))))
     groups = [clean[first : first + size] for first in range(0, len(clean), size)]
     found: list[Comparison] = []

@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from dataclasses import asdict
 
+from trainsdc.analysis.store.records import STEPS
+from trainsdc.analysis.store.schema import STEP_SCHEMA
 from trainsdc.checkpoint.run_state import TaskContext
 from trainsdc.protections import Protection
 from trainsdc.runs.baseline import clean_steps, provenance, trainer_at_checkpoint
@@ -29,12 +31,14 @@ def build_trial(run: Run, context: TaskContext) -> None:
     trainer = trainer_at_checkpoint(run, communicator=context.communicator)
     trainer.protect(run.config.protection)
     first = longest_calibration(run)
-    rows = clean_steps(run, context, trainer, first + run.config.train.steps)[first:]
-    counts = {"steps": len(rows), "false_alarms": sum(row["alarmed"] for row in rows)}
+    rows = clean_steps(run, context, trainer, first + run.config.train.steps)
+    counts = {"steps": len(rows[first:]), "false_alarms": sum(row["alarmed"] for row in rows[first:])}
     alpha = trainer.guard.state_dict()["protections"].get("residual_guard", {}).get("alpha")
     names = {"checkpoint_id": run.checkpoint.id, "config": run.config.as_dict(), "plugins": run.plugins}
     if trainer.writes:
-        context.draft().finish({**provenance(run), **names, **counts, "alpha": alpha})
+        draft = context.draft()
+        draft.table(STEPS, rows, STEP_SCHEMA)
+        draft.finish({**provenance(run), **names, **counts, "alpha": alpha})
 
 
 def longest_calibration(run: Run) -> int:

@@ -16,8 +16,8 @@ from trainsdc.training.trainer import Trainer
 
 Weights = Mapping[str, Tensor]
 
-# The logits of a pass for KL, unless one sequence has more.
-PASS_LOGITS = 2**18
+# A pass for KL has this many logits, or if that is more this many tokens, which repay reading a large model's weights.
+PASS_LOGITS, PASS_TOKENS = 2**18, 128
 # A twin with no more than this keeps them all, which spares each of its runs a pass over the held-out text.
 KEPT_LOGITS = 2**21
 # Those that are in float64 at once. A CPU is fastest on what fits its cache, and a GPU on few launches.
@@ -74,6 +74,10 @@ def vocabulary(trainer: Trainer) -> int:
     return find_decoder(trainer.model).config.vocab_size
 
 
+def pass_rows(trainer: Trainer) -> int:
+    return max(1, max(PASS_TOKENS, PASS_LOGITS // vocabulary(trainer)) // trainer.config.seq_len)
+
+
 def sum_kl(logits: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> Tensor:
     """For each pair (p, q): KL(p || q) and KL(q || p), summed over the rows.
 
@@ -117,8 +121,7 @@ def _mean_kl(trainer: Trainer, runs: Sequence[Evaluation]) -> dict[tuple[int, in
 
 
 def _inputs(trainer: Trainer) -> Iterator[Tensor]:
-    rows = max(1, PASS_LOGITS // (trainer.config.seq_len * vocabulary(trainer)))
-    return (tokens[:, :-1].to(trainer.config.device) for tokens in trainer.batches.evaluation(rows))
+    return (tokens[:, :-1].to(trainer.config.device) for tokens in trainer.batches.evaluation(pass_rows(trainer)))
 
 
 def _fp32_logits(trainer: Trainer, inputs: Tensor) -> Tensor:

@@ -5,7 +5,15 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from trainsdc.analysis.stats.metrics import Envelope, Spread, deviation, normalize, normalize_others, tail_spread
+from trainsdc.analysis.stats.metrics import (
+    Envelope,
+    Spread,
+    deviation,
+    lost_updates,
+    normalize,
+    normalize_others,
+    tail_spread,
+)
 from trainsdc.analysis.store.records import ALARMS, EVENTS, INCIDENTS, STEPS, Record
 from trainsdc.analysis.store.schema import ALARM_SCHEMA, EVENT_SCHEMA, INCIDENT_SCHEMA, STEP_SCHEMA
 from trainsdc.checkpoint.export import export_model
@@ -61,7 +69,7 @@ def write_result(
         metrics |= _normalized(run, metrics)
         if losses == twin_losses and metrics["weight_l2"] == 0:
             mask_harmless(events)
-    metrics |= _counts(steps, events, alarms)
+    metrics |= _counts(steps, events, alarms) | lost_updates(steps, stored_steps(twin), run.config.train.clip)
     draft.table(STEPS, steps, STEP_SCHEMA)
     draft.table(EVENTS, events, EVENT_SCHEMA)
     if run.config.protection:
@@ -119,7 +127,6 @@ def _counts(steps: list[Row], events: list[Row], alarms: list[Row]) -> dict[str,
         "events": len(events),
         "nonfinite_steps": sum(not math.isfinite(row["loss"]) for row in steps),
         "skipped_steps": sum(row["skipped"] for row in steps),
-        "saturated": 2 * sum(row["skipped"] and row["faulty"] for row in steps) > sum(row["faulty"] for row in steps),
         "detected": sum(event["detected"] for event in events),
         "masked": sum(event["masked"] for event in events),
         "false_alarms": len({alarm["step"] for alarm in alarms if alarm["false_alarm"]}),

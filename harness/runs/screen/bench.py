@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
+from trainsdc.analysis.stats.metrics import is_lost
 from trainsdc.checkpoint.run_state import Row
 from trainsdc.errors import RunError
 from trainsdc.guard.passes import PassWrapper
@@ -21,9 +22,6 @@ from trainsdc.runs.screen.reuse import Kept, MaskedError, Reach
 from trainsdc.runs.screen.update import TrialUpdate
 from trainsdc.runs.snapshots import load_snapshot
 from trainsdc.training.trainer import StepReport
-
-# An update is lost if clipping leaves the clean part of its gradient less than this share of its usual length.
-LOST_BELOW = 0.1
 
 _OF_EVENT = ("module", "layer", "phase", "parameter", "op", "operator", "gradient", "dtype")
 
@@ -75,7 +73,8 @@ class Bench:
             "loss_change": report.outcome.loss - clean.outcome.loss,
             "grad_norm_ratio": report.grad_norm / clean.grad_norm if clean.grad_norm else math.nan,
             "masked": error.masked,
-            "lost": not error.masked and self._is_lost(report),
+            "lost": not error.masked
+            and is_lost(report.skipped, report.grad_norm, clean.grad_norm, self.trainer.config.clip),
             "nonfinite": not error.masked and self._is_nonfinite(report),
             **{key: event[key] for key in ("detected", "detected_by", "replayed", "rejected")},
             "alarms": "; ".join(dict.fromkeys(map(str, report.outcome.alarms))),
@@ -106,12 +105,6 @@ class Bench:
         if trainer.guard.protections:
             trainer.guard.load_state_dict(guard)
         return trainer.step(wrap_pass)
-
-    def _is_lost(self, report: StepReport) -> bool:
-        clip = self.trainer.config.clip
-        if report.skipped or clip is None:
-            return report.skipped
-        return max(self._clean.grad_norm, clip) < LOST_BELOW * max(report.grad_norm, clip)
 
     def _is_nonfinite(self, report: StepReport) -> bool:
         """A gradient's norm overflows long before its elements do."""
