@@ -23,7 +23,7 @@ def _protections(model: str, seed: int) -> Commands:
     screen = f"screen {own} screen.snapshots=1 fault.phase=forward"
     return [
         f"run {own}",
-        f"false-alarms {own} train.steps=40 protection=[residual_guard,exponent_scaling] "
+        f"false-alarms {own} train.steps=60 protection=[residual_guard,exponent_scaling] "
         "protection.exponent_scaling.interval=5",
         f"{screen} protection=trainsdc screen.faults=14",
         f"{screen} protection=none fault.op=random fault.elements=3125 screen.faults=24",
