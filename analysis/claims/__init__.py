@@ -1,14 +1,19 @@
-"""A verdict on each of the paper's ten claims, from whatever a store holds."""
+"""A verdict on each of the paper's ten claims for each model, from whatever a store holds."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from functools import lru_cache
 
 import pandas as pd
 
 from trainsdc.analysis.claims import characterization, protection, scaling
-from trainsdc.analysis.claims.evidence import gather
+from trainsdc.analysis.claims.evidence import Evidence, gather
+from trainsdc.analysis.claims.verdicts import Finding
 from trainsdc.analysis.store.contents import StoreContents, StorePath
 
 POOLS = ("no_top_exponent", "any")
+BY_CONSTRUCTION = 8  # It checks the code, and counts in no tally of findings.
+_SEEDS = "'train.seed=range(8)'"
+_COLUMNS = ("ours", "verdict", "pairs", "note", "seeds", "kl", "controls")
 
 # The claim, the paper's figure where it gives one, the test, and the experiment that feeds it.
 CLAIMS = (
@@ -55,7 +60,7 @@ CLAIMS = (
         "run -m experiment=k_stability",
     ),
     (
-        "Q/K recomputation catches every forward fault that changes the Q or K entering attention",
+        "A check of the code: Q/K recomputation catches every forward fault that changes the Q or K entering attention",
         "100%",
         protection.qk_catches_all,
         "run -m experiment=ablation",
@@ -75,16 +80,27 @@ CLAIMS = (
 )
 
 
+def findings_of(evidence: Evidence) -> Iterator[tuple[int, str | None, str, Finding]]:
+    """Each claim's number, with its finding for each model and bit pool. Models are never pooled."""
+    parts = {(model, pool): evidence.of(model, pool) for model in evidence.models or [None] for pool in POOLS}
+    for number, (_, _, test, _) in enumerate(CLAIMS, 1):
+        yield from ((number, model, pool, test(part)) for (model, pool), part in parts.items())
+
+
+@lru_cache(maxsize=1)  # A report has both their table and their figures.
+def findings_in(contents: StoreContents) -> list[tuple[int, str | None, str, Finding]]:
+    return list(findings_of(gather(contents)))
+
+
 def claims_of(contents: StoreContents) -> pd.DataFrame:
-    """A row for each claim under each bit pool."""
-    evidence = gather(contents, POOLS)
-    return pd.DataFrame(
-        {"number": number, "claim": claim, "bit_pool": pool, "paper": paper, **asdict(test(found)), "command": command}
-        for number, (claim, paper, test, command) in enumerate(CLAIMS, 1)
-        for pool, found in evidence.items()
-    )
+    rows = []
+    for number, model, pool, finding in findings_in(contents):
+        claim, paper, _, command = CLAIMS[number - 1]
+        row = {"number": number, "claim": claim, "model": model, "bit_pool": pool, "paper": paper}
+        rows.append(row | {name: getattr(finding, name) for name in _COLUMNS} | {"command": f"{command} {_SEEDS}"})
+    return pd.DataFrame(rows)
 
 
 def check_claims(store: StorePath = "results") -> pd.DataFrame:
-    """For each claim and bit pool: the paper's figure, this store's with its interval, and a verdict."""
+    """For each claim, model and bit pool: the paper's figure, this store's with its interval, and a verdict."""
     return claims_of(StoreContents(store))

@@ -1,97 +1,86 @@
 """Picks, from a store that may hold anything, the runs that each claim is about."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from trainsdc.analysis.claims.contrasts import PAIR
 from trainsdc.analysis.store.contents import StoreContents
-from trainsdc.analysis.store.rows import settings_row
 from trainsdc.analysis.store.schema import K_COLUMN, MODULE_ORDER
-from trainsdc.analysis.tables.grouping import as_text, is_control, protection_columns, split
+from trainsdc.analysis.tables.grouping import control_names, setting_columns
 from trainsdc.analysis.tables.recall import on_a_working_model
-
-# Baselines that share a checkpoint share their twin's early steps, or all of them, so they count once.
-PAIR = ["checkpoint_id", "fault_seed"]
-
-# Runs on two baselines are pooled only if these are the same.
-_PROTOCOL = ("elements", "bits", "rate", "on_nonfinite", "precision")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """For one bit pool. `runs` has `size`, which is |Dfinal|, and `risk`, for runs at a fixed k."""
+    """`runs` and `controls` have `size`, which is |Dfinal|, and `spoiled` for one that saturated or diverged.
+
+    `runs` also has `risk`, for those at a fixed k. `trials` and `held_k` are of steps without faults.
+    """
 
     runs: pd.DataFrame
+    controls: pd.DataFrame
     events: pd.DataFrame
     traces: pd.DataFrame
-    held_k: list[list[int]]
-    trials: list[tuple[int, int]]  # The residual guard's false alarms and clean steps, for each checkpoint.
+    trials: pd.DataFrame
+    held_k: pd.DataFrame
+
+    @property
+    def models(self) -> list[str]:
+        tables = (self.runs, self.traces, self.trials, self.held_k)
+        return list(dict.fromkeys(model for table in tables for model in table.get("model", ())))
+
+    def of(self, model: str | None, pool: str) -> "Evidence":
+        """A verdict is for one model and one bit pool."""
+
+        def only(table: pd.DataFrame, **values: str | None) -> pd.DataFrame:
+            return table[(table[list(values)] == pd.Series(values)).all(axis=1)] if len(table) else table
+
+        faulted = {name: only(getattr(self, name), model=model, bit_pool=pool) for name in ("runs", "traces")}
+        others = {name: only(getattr(self, name), model=model) for name in ("controls", "trials", "held_k")}
+        return replace(self, **faulted, **others)
 
 
-def gather(contents: StoreContents, pools: Iterable[str]) -> dict[str, Evidence]:
+def gather(contents: StoreContents) -> Evidence:
     finished, traces = contents.finished_with_checkpoints, contents.all_traces
+    spoiled = finished["saturated"].astype(bool) | (finished["status"] == "diverged")
+    finished = finished.assign(size=finished["d_final"].abs(), spoiled=spoiled, row=control_names(finished))
     # The paper's faults are transient and in the blocks' passes, and its protections calibrate from the checkpoint.
     as_published = (
         finished["incidents"].isna() & finished["op"].isna() & finished["module"].isin([*MODULE_ORDER, "random"])
     )
     as_published &= finished["train.lead_in"].isna() if "train.lead_in" in finished else True
-    runs = finished[(finished["fault"] == "bitflip") & as_published & ~is_control(finished)]
+    runs = finished[(finished["fault"] == "bitflip") & as_published & finished["row"].isna()]
     fixed_k = pd.to_numeric(runs.get(K_COLUMN, pd.Series(index=runs.index)), errors="coerce")
     risks = [_risk(contents, run_id, k) for run_id, k in zip(runs["run_id"], fixed_k, strict=True)]
-    runs = runs.assign(size=runs["d_final"].abs(), risk=pd.Series(risks, index=runs.index, dtype=float))
-    events, held = on_a_working_model(contents.protected_events), list(contents.held_k.values())
-    traces = traces[traces["fault"] == "bitflip"] if len(traces) else traces
-    trials = [record.content for record in contents.records("trials").values()]
-    return {
-        pool: Evidence(
-            in_pool := runs[runs["bit_pool"] == pool],
-            events,
-            traces[traces["bit_pool"] == pool] if len(traces) else traces,
-            held,
-            guard_trials(trials, in_pool),
-        )
-        for pool in pools
-    }
+    return Evidence(
+        runs.assign(risk=pd.Series(risks, index=runs.index, dtype=float)),
+        finished[finished["row"].notna() & (finished["protection"] == "none")],
+        on_a_working_model(contents.protected_events),
+        traces[traces["fault"] == "bitflip"] if len(traces) else traces,
+        contents.trials,
+        contents.held_k,
+    )
 
 
-def guard_trials(trials: Iterable[dict[str, Any]], runs: pd.DataFrame) -> list[tuple[int, int]]:
-    """Each checkpoint's longest trial of the residual guard alone, with the settings that the ablation gave it."""
-    guarded = ablation_runs(runs).query("protection == 'residual_guard'")
-    if guarded.empty:
-        return []
-    settings = guarded.iloc[0][protection_columns(guarded)].dropna().to_dict()
-    longest = {
-        trial["checkpoint_id"]: (trial["false_alarms"], trial["steps"])
-        for trial in sorted(trials, key=lambda trial: trial["steps"])
-        if {key: value for key, value in settings_row(trial).items() if key.startswith("protection.")} == settings
-    }
-    return list(longest.values())
+def sweeps(runs: pd.DataFrame, within: Collection[str]) -> list[pd.DataFrame]:
+    """The sets of runs that differ only in their seeds and in `within`, the largest first.
 
-
-def ablation_runs(runs: pd.DataFrame) -> pd.DataFrame:
-    """The protected runs at random sites, with each protection's commonest settings: others are another experiment."""
-    runs = runs[(runs["module"] == "random") & (runs["phase"] == "random") & (runs["protection"] != "none")]
-    columns = [as_text(runs[column]) for column in ("protection", *protection_columns(runs))]
-    variant = runs.groupby(columns, sort=False).ngroup()
-    return runs[variant == variant.groupby(runs["protection"]).transform(lambda numbers: numbers.mode().iloc[0])]
-
-
-def largest_sweeps(runs: pd.DataFrame, within: Collection[str]) -> pd.DataFrame:
-    """Of each checkpoint, the most runs that differ only in seed and `within`, under the commonest protocol.
-
-    A tie goes to the first asked for.
+    A tie goes to the first asked for. Of two baselines with the same settings and seed, only the first counts.
     """
     if runs.empty:
-        return runs
-    protocols = runs.groupby([as_text(runs[key]) for key in _PROTOCOL if key not in within], sort=False)
-    best: dict[str, pd.DataFrame] = {}
-    for group in split(max((cell for _, cell in protocols), key=len), [*within, "fault_seed"]):
-        checkpoint = group.runs["checkpoint_id"].iloc[0]
-        if len(group.runs) > len(best.get(checkpoint, ())):
-            best[checkpoint] = group.runs
-    return pd.concat(best.values())
+        return []
+    keys = [key for key in setting_columns(runs) if key not in (*within, *PAIR) and runs[key].nunique(dropna=False) > 1]
+    found = [part for _, part in runs.groupby(keys, dropna=False, sort=False)] if keys else [runs]
+    firsts = [
+        part[part["checkpoint_id"] == part.groupby("train_seed")["checkpoint_id"].transform("first")] for part in found
+    ]
+    return sorted(firsts, key=lambda part: -len(part))
+
+
+def largest_sweep(runs: pd.DataFrame, within: Collection[str]) -> pd.DataFrame:
+    return next(iter(sweeps(runs, within)), runs)
 
 
 def _risk(contents: StoreContents, run_id: str, k: float) -> float | None:

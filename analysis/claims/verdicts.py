@@ -1,26 +1,51 @@
-"""From paired contrasts to a verdict. A pair is one fault seed on one baseline."""
+"""From one value for each training seed to a verdict."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pandas as pd
 
-from trainsdc.analysis.stats.intervals import format_number, median_interval
+from trainsdc.analysis.stats.intervals import LEAST_FOR_LEVEL, NOTHING, Estimate, signed_rank_interval
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
-LEAST_SEEDS, LEAST_BASELINES = 8, 2
+TOO_FEW = f"needs {LEAST_FOR_LEVEL} training seeds"
+# The standard errors between two values that a test at 2.5% tells apart 80% of the time.
+_TO_TELL_APART = 2.8
 
-Pairs = Mapping[tuple[str, int], float]
+
+@dataclass(frozen=True)
+class Scale:
+    """`none` is the value with no effect, and `material` the least that would matter. Ratios are judged as logs."""
+
+    none: float
+    material: float
+    logarithmic: bool = False
+
+
+RATIO = Scale(1, 2, logarithmic=True)
+CORRELATION = Scale(0, 0.3)
+POINTS = Scale(0, 20)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """`kl` is the same figure for that metric. `shown` has the runs to draw, with a `row` and a `series` for each."""
+
     ours: str
     verdict: str
+    seeds: int = 0
     pairs: int = 0
     note: str = ""
+    kl: str = ""
+    controls: str = ""
+    estimate: Estimate = NOTHING
+    parts: Mapping[str, "Finding"] = field(default_factory=dict)
+    shown: pd.DataFrame | None = field(default=None, compare=False)
+
+    def noting(self, *notes: str) -> "Finding":
+        return replace(self, note="; ".join(filter(None, [self.note, *notes])))
 
 
 NOTHING_RUN = Finding("-", NOT_RUN)
@@ -34,49 +59,65 @@ def ratio(larger: float, smaller: float) -> float:
     return larger / smaller if smaller else math.inf
 
 
-def well_seeded(pairs: Iterable[tuple[str, int]]) -> set[str]:
-    """The baselines that have enough seeds, or none if there are too few of those."""
-    enough = {name for name, seeds in Counter(name for name, _ in set(pairs)).items() if seeds >= LEAST_SEEDS}
-    return enough if len(enough) >= LEAST_BASELINES else set()
+def estimate_of(values: Iterable[float], scale: Scale) -> Estimate:
+    if not scale.logarithmic:
+        return signed_rank_interval(values)
+    return Estimate(*(math.exp(log) for log in vars(signed_rank_interval(map(math.log, values))).values()))
 
 
-def too_few(pairs: Iterable[tuple[str, int]]) -> str:
-    return "" if well_seeded(pairs) else f"needs {LEAST_SEEDS} seeds on each of {LEAST_BASELINES} baselines"
-
-
-def exceeds(pairs: Pairs, null: float, wording: str, used: pd.DataFrame, may_diverge: bool = False) -> Finding:
-    """Holds if the median's whole interval is above `null`, and does not if none of it is.
-
-    If most of the runs in `used` are saturated or diverged, they say nothing about the contrast, unless it
-    is about whether they diverge. The note gives each baseline's own median.
-    """
-    pairs = {pair: value for pair, value in pairs.items() if not math.isnan(value)}
-    if enough := well_seeded(pairs):
-        pairs = {pair: value for pair, value in pairs.items() if pair[0] in enough}
-    if not pairs:
+def judge(values: pd.Series, scale: Scale, wording: str, used: pd.DataFrame) -> Finding:
+    """It holds if the whole interval shows an effect, and does not if the interval rules out a material one."""
+    if values.empty:
         return NOTHING_RUN
-    estimate = median_interval(pairs.values())
-    verdict = HOLDS if estimate.low > null else FAILS if estimate.high <= null else INCONCLUSIVE
-    spoiled = 0.0 if may_diverge else float((used["saturated"].astype(bool) | (used["status"] == "diverged")).mean())
-    notes = [too_few(list(pairs))]
-    if spoiled:
-        notes.append(f"{'saturated: ' * (spoiled > 0.5)}{spoiled:.0%} of its runs saturated or diverged")
-    medians = pd.Series(pairs).groupby(level=0, sort=False).agg(lambda values: median_interval(values).value)
-    if medians.nunique() > 1:
-        names = dict(zip(used["checkpoint_id"], used["model"], strict=True))
-        notes.append(
-            ", ".join(f"{names.get(baseline, baseline)} {format_number(value)}" for baseline, value in medians.items())
-        )
-    if notes[0] or spoiled > 0.5:
+    estimate = estimate_of(values, scale)
+    if len(values) < LEAST_FOR_LEVEL:
+        verdict, note = INCONCLUSIVE, TOO_FEW
+    elif estimate.low > scale.none:
+        verdict, note = HOLDS, ""
+    elif estimate.high < scale.none:
+        verdict, note = FAILS, "reversed"
+    elif estimate.high < scale.material:
+        verdict, note = FAILS, f"{scale.material:g}{'x' * scale.logarithmic} or more is ruled out"
+    else:
+        seeds = _seeds_to_decide(values, estimate, scale)
         verdict = INCONCLUSIVE
-    return Finding(wording.format(estimate), verdict, len(pairs), "; ".join(filter(None, notes)))
+        note = f"about {seeds} training seeds, or {seeds * len(used) // len(values):,} runs, would decide it"
+    pairs = len(used[["train_seed", "fault_seed"]].drop_duplicates())
+    return Finding(wording.format(estimate), verdict, len(values), pairs, note, estimate=estimate)
+
+
+def _seeds_to_decide(values: pd.Series, estimate: Estimate, scale: Scale) -> int:
+    """With 80% power, if the estimate is right: enough for its interval to leave the further of the two limits."""
+    plain = np.log if scale.logarithmic else np.asarray
+    distance = np.abs(plain([scale.none, scale.material]) - plain(estimate.value)).max()
+    return max(len(values) + 1, math.ceil((_TO_TELL_APART * plain(values).std(ddof=1) / distance) ** 2 + 2))
+
+
+def unless_at_ceiling(finding: Finding, sides: Sequence[pd.DataFrame]) -> Finding:
+    """Sides that have all lost most of their updates, or diverged, do not differ by what struck them."""
+    if finding.verdict == NOT_RUN or not all(side["spoiled"].mean() > 0.5 for side in sides):
+        return finding
+    note = "at the ceiling: most runs are saturated or diverged, so only milder faults can decide it"
+    return replace(finding, verdict=INCONCLUSIVE, note=note)
 
 
 def all_of(parts: Mapping[str, Finding]) -> Finding:
-    verdicts = {part.verdict for part in parts.values()}
-    if verdicts == {NOT_RUN}:
+    ran = {name: part for name, part in parts.items() if part.verdict != NOT_RUN}
+    if not ran:
         return NOTHING_RUN
-    verdict = FAILS if FAILS in verdicts else HOLDS if verdicts == {HOLDS} else INCONCLUSIVE
-    ours = "; ".join(f"{name} {NOT_RUN if part.verdict == NOT_RUN else part.ours}" for name, part in parts.items())
-    notes = "; ".join(f"{name}: {part.note}" for name, part in parts.items() if part.note)
-    return Finding(ours, verdict, min(part.pairs for part in parts.values() if part.pairs), notes)
+    verdicts = {part.verdict for part in parts.values()}
+    shown = [part.shown.assign(series=name) for name, part in ran.items() if part.shown is not None]
+
+    def joined(text: str, among: Mapping[str, Finding], between: str = " ") -> str:
+        return "; ".join(f"{name}{between}{getattr(part, text)}" for name, part in among.items() if getattr(part, text))
+
+    return Finding(
+        joined("ours", {name: ran.get(name, replace(part, ours=NOT_RUN)) for name, part in parts.items()}),
+        FAILS if FAILS in verdicts else HOLDS if verdicts == {HOLDS} else INCONCLUSIVE,
+        min(part.seeds for part in ran.values()),
+        min(part.pairs for part in ran.values()),
+        joined("note", parts, ": "),
+        joined("kl", ran),
+        parts=parts,
+        shown=pd.concat(shown) if shown else None,
+    )

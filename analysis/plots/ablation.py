@@ -48,7 +48,7 @@ def _row_label(arm: Group) -> str:
 
 def plot_recall(title: str, recall: pd.DataFrame) -> Figure:
     """`recall` is of one protection's forward faults, by `elements` and `module`."""
-    modules, densities = in_module_order(recall["module"]), by_density(recall["elements"])
+    modules, densities = in_module_order(recall["module"]), list(dict.fromkeys(recall["elements"]))
     figure = new_figure(9.5, 3.4)
     axes = figure.subplots()
     for number, elements in enumerate(densities):

@@ -167,7 +167,7 @@ def _legend(figure: Figure, styles: dict[str, dict[str, Any]], table: pd.DataFra
     if any(metric.endswith("_norm") for metric in metrics):
         handles.append(Patch(color=BAND, label="clean envelope"))
     if (table["saturated"] > table["seeds"] / 2).any():
-        handles.append(mark("o", "saturated: most faulty steps skipped", markerfacecolor="white"))
+        handles.append(mark("o", "saturated: most faulty updates lost", markerfacecolor="white"))
     handles += [mark("", f"{sign} {meaning}") for _, sign, meaning in _flags(table)]
     longest = max((len(handle.get_label()) for handle in handles), default=1)
     columns = max(1, int(12.5 * figure.get_figwidth() / (longest + 6)))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from trainsdc.analysis.plots import new_figure, plain
 from trainsdc.analysis.plots.ratios import METRICS, Cell, draw_ratios, ratio_legend
 from trainsdc.analysis.store.records import StoreError
-from trainsdc.analysis.tables.grouping import CONTROL, Group, in_module_order
+from trainsdc.analysis.tables.grouping import CONTROLS, Group, in_module_order
 from trainsdc.analysis.tables.ranking import SITE, module_groups, rank_sites
 
 MAX_PANELS = 12
@@ -35,7 +35,7 @@ def plot_groups(groups: Sequence[Group]) -> Figure:
     panels = figure.subfigures(len(groups), 1, height_ratios=heights, squeeze=False)[:, 0]
     for panel, group in zip(panels, groups, strict=True):
         panel.suptitle(plain(group.title), fontsize=10)
-        rows = sorted(in_module_order(group.runs["module"]), key=lambda name: name == CONTROL)
+        rows = sorted(in_module_order(group.runs["module"]), key=lambda name: name in CONTROLS)
         for axes, (column, label) in zip(panel.subplots(1, 2, sharey=True), METRICS.items(), strict=True):
             draw_ratios(axes, rows, _cells(group), column)
             axes.set_xlabel(label)

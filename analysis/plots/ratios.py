@@ -86,7 +86,7 @@ def ratio_legend(
         handles.append(bar if narrow else mark("|", INK, "one seed; the mark is the median"))
     if runs["saturated"].any():
         handles.append(
-            mark("o", INK, "saturated" if narrow else "saturated: most faulty steps skipped", markerfacecolor="white")
+            mark("o", INK, "saturated" if narrow else "saturated: most faulty updates lost", markerfacecolor="white")
         )
     if runs.loc[runs["status"] == "ok", "nonfinite_steps"].sum():
         handles.append(mark("+", INK, "had non-finite losses" if narrow else "at the edge: had non-finite losses"))

@@ -29,12 +29,12 @@ def write_report(store: StorePath, page: Path, export: Path | None = None) -> li
     claims = claims_of(contents)
     sentences, picture = opening(contents.results, sections, claims)
     tested = claims[claims["verdict"] != NOT_RUN]
-    shown = claims[claims["number"].isin(tested["number"]) & claims["bit_pool"].isin(tested["bit_pool"])]
+    shown = claims[claims["number"].isin(tested["number"])].merge(tested[["model", "bit_pool"]].drop_duplicates())
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         files(__name__).joinpath("page.html").read_text(encoding="utf-8")
     )
     text = template.render(
-        store=contents.root.resolve().name,
+        store=contents.name,
         findings=sentences,
         claims=[rows.to_dict("records") for _, rows in shown.groupby("number")],
         opening=picture,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from trainsdc.analysis.claims import BY_CONSTRUCTION
 from trainsdc.analysis.claims.verdicts import NOT_RUN
 from trainsdc.analysis.report.parts import Finding, Picture, Section
 from trainsdc.analysis.stats.intervals import LEAST_FOR_LEVEL, Estimate, median_interval
@@ -19,7 +20,7 @@ from trainsdc.analysis.tables.axes import (
     points,
     shares_baseline,
 )
-from trainsdc.analysis.tables.grouping import Group, describe, is_control, largest, split
+from trainsdc.analysis.tables.grouping import CONTROL, DROPPED, Group, describe, is_control, largest, split
 from trainsdc.analysis.tables.ranking import rank_sites
 from trainsdc.analysis.tables.readable import HEADINGS
 
@@ -34,18 +35,21 @@ def opening(
     """The sentences that the report opens with, and its one figure."""
     offered = [finding for section in sections.values() for finding in section.findings] or _one_setting(results)
     chosen = sorted(offered, key=lambda finding: -finding.runs)[:MOST_FINDINGS]
-    sentences = [finding.text for finding in chosen]
-    for pool, rows in claims[claims["verdict"] != NOT_RUN].groupby("bit_pool", sort=False):
+    # Those findings are of one training seed each, so verdicts over several take their place.
+    sentences = [] if sections["claims"].parts else [finding.text for finding in chosen]
+    tested = claims[(claims["verdict"] != NOT_RUN) & (claims["number"] != BY_CONSTRUCTION)]
+    for (model, pool), rows in tested.groupby(["model", "bit_pool"], sort=False):
         listed = [
             f"claim{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}: {verdict}"
             for verdict, numbers in rows.groupby("verdict", sort=False)["number"]
         ]
-        sentences.append(f"With bit_pool={pool}, these runs test the paper's {'; '.join(listed)}.")
+        sentences.append(f"On {model} with bit_pool={pool}, these runs test the paper's {'; '.join(listed)}.")
     if counts := ", ".join(f"{count} {status}" for status, count in results["status"].value_counts().items()):
         sentences.append(f"{_counted(len(results), 'run')}: {counts}.")
+    over_seeds = [part for part in sections["claims"].parts if isinstance(part, Picture)]
     # With nothing to compare, the loss over time says the most.
     drawn = [p for section in (sections["curves"], *sections.values()) for p in section.parts if isinstance(p, Picture)]
-    return sentences, next(filter(None, [*(finding.picture for finding in chosen), *drawn]), None)
+    return sentences, next(filter(None, [*over_seeds, *(finding.picture for finding in chosen), *drawn]), None)
 
 
 def worst_site(group: Group, picture: Picture) -> list[Finding]:
@@ -70,10 +74,12 @@ def worst_site(group: Group, picture: Picture) -> list[Finding]:
         text += f"The furthest is {worst['module']}, {worst['phase']}{size} ({_seeds([worst['seeds']])})."
         if rivals and several:
             text += f" On these seeds, {rivals} of the others could be the worst too."
-    for _, control in controls[controls[DAMAGE] > 1].iterrows():
+    for _, control in controls[(controls[DAMAGE] > 1) & (controls["module"] == CONTROL)].iterrows():
         text += (
             f" Even the one-bit control ends at {_estimate(control, DAMAGE)}, so read the sites against that, not 1."
         )
+    for _, control in controls[controls[DAMAGE].notna() & (controls["module"] == DROPPED)].iterrows():
+        text += f" Only dropping the same updates gives {_estimate(control, DAMAGE)}."
     if lacking := group.runs["d_final"].isna().sum():
         text += f" With no value, and so not counted: {_counted(lacking, 'run')}."
     text += _saturated(sites)

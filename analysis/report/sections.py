@@ -11,6 +11,7 @@ from trainsdc.analysis.plots.modules import plot_groups, plot_ranking
 from trainsdc.analysis.plots.propagation import plot_traces
 from trainsdc.analysis.plots.scaling import plot_held_k, plot_k_sweep, plot_risk
 from trainsdc.analysis.report.axes import axes
+from trainsdc.analysis.report.claims import claims
 from trainsdc.analysis.report.findings import along_line, worst_site
 from trainsdc.analysis.report.leaderboard import leaderboard
 from trainsdc.analysis.report.parts import MAX_FIGURES, MEDIANS, Picture, Section, Table
@@ -19,7 +20,15 @@ from trainsdc.analysis.report.screen import screen
 from trainsdc.analysis.store.contents import StoreContents
 from trainsdc.analysis.store.schema import K_COLUMN
 from trainsdc.analysis.tables.axes import DAMAGE, Axis, along, damage_metric
-from trainsdc.analysis.tables.grouping import CONTROL, describe, is_control, largest, split, varying_settings
+from trainsdc.analysis.tables.grouping import (
+    CONTROLS,
+    by_density,
+    describe,
+    is_control,
+    largest,
+    split,
+    varying_settings,
+)
 from trainsdc.analysis.tables.ranking import RANKING_CAPTION, at_named_modules, module_groups, rank_sites, rankable
 from trainsdc.analysis.tables.recall import recall
 from trainsdc.analysis.tables.summaries import summarize
@@ -55,7 +64,7 @@ def modules(contents: StoreContents) -> Section:
     if len(placed):
         for group in module_groups(placed, MAX_FIGURES):
             section.parts.append(picture := Picture(group.title, plot_groups([group])))
-            sites = group.runs[group.runs["module"] != CONTROL]
+            sites = group.runs[~group.runs["module"].isin(CONTROLS)]
             if damage_metric(sites) != DAMAGE and sites["module"].nunique() > 1:
                 section.parts.append(picture := _without_envelope(along(sites, "module", "phase"), group.title))
             section.findings.extend(worst_site(group, picture))
@@ -148,9 +157,8 @@ def scaling(contents: StoreContents) -> Section:
             axis = along(largest(sweeps, 1)[0].runs, K_COLUMN, among=results)
             section.findings.extend(along_line(axis, axis.lines[0], picture))
             section.parts.append(Table(MEDIANS, summarize(fixed), folded=True))
-    if held := dict(list(contents.held_k.items())[:MAX_FIGURES]):
-        runs = results.set_index("run_id")
-        named = {f"{describe(runs.loc[name], ['model', 'train_seed'])} ({name[:6]})": ks for name, ks in held.items()}
+    if len(held := contents.held_k[:MAX_FIGURES]):
+        named = {f"{describe(run, ['model', 'train_seed'])} ({run['id'][:6]})": run["k"] for _, run in held.iterrows()}
         section.parts.append(Picture("The k held along runs without faults", plot_held_k(named)))
     return section
 
@@ -197,6 +205,7 @@ def detection(contents: StoreContents) -> Section:
     for group in groups[:4]:
         table = recall(group.runs, events[events["phase"] == "forward"], ["module"], keep=["elements"])
         if len(table):
+            table = pd.concat(table[table["elements"] == elements] for elements in by_density(table["elements"]))
             section.parts.append(Picture(group.title, plot_recall(group.title, table)))
     section.parts.append(Table("By phase", recall(runs, events, ["phase"]), folded=True))
     section.parts.append(Table("By phase and module", recall(runs, events), folded=True))
@@ -246,7 +255,7 @@ def provenance(contents: StoreContents) -> Section:
 SECTIONS: dict[str, Callable[[StoreContents], Section]] = {
     section.__name__: section
     for section in (
-        *(screen, axes, ranking, modules, curves, propagation, scaling, ablation, detection),
+        *(claims, screen, axes, ranking, modules, curves, propagation, scaling, ablation, detection),
         *(leaderboard, recovery, failures, provenance),
     )
 }

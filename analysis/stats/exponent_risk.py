@@ -37,3 +37,7 @@ class ExponentProfile:
 
     def admits(self, k: int) -> bool:
         return k <= self.largest_safe_k and self.risk(k) <= TOLERANCE * self.risk(self.best_k())
+
+    def next_k(self, held: int | None) -> int:
+        """A k is kept for as long as it is admissible."""
+        return held if held is not None and self.admits(held) else self.best_k()

@@ -1,8 +1,8 @@
 """Intervals that assume little: D is heavy-tailed, and infinite for a diverged run."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -56,6 +56,32 @@ def beyond_interval(count: int) -> int:
     count = int(count)
     tails = np.cumsum([math.comb(count, below) / 2**count for below in range(count)])
     return max(0, int((tails <= (1 - LEVEL) / 2).sum()) - 1)
+
+
+def signed_rank_interval(values: Iterable[float]) -> Estimate:
+    """Hodges and Lehmann's estimate of the centre, with the exact interval of Wilcoxon's signed-rank test.
+
+    It needs finite values that lie symmetrically about their centre. Under 6 values this is their range.
+    """
+    found = np.array(list(values), dtype=float)
+    if not len(found):
+        return NOTHING
+    means = np.sort(np.add.outer(found, found)[np.triu_indices(len(found))] / 2)
+    chances = np.ones(1)  # Of each sum of the ranks that have a plus sign.
+    for rank in range(1, len(found) + 1):
+        chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
+    cut = max(0, int((np.cumsum(chances) <= (1 - LEVEL) / 2).sum()) - 1)
+    return Estimate(float(np.median(means)), float(means[cut]), float(means[-1 - cut]))
+
+
+def clustered_share_interval(hits: Sequence[int], trials: Sequence[int]) -> Estimate:
+    """Wilson's, on as many fewer trials as the clusters' shares vary by more than chance (Rao and Scott, 1992)."""
+    counts, sizes = np.array(hits), np.array(trials)
+    share = counts.sum() / sizes.sum()
+    excess = 1.0
+    if 0 < share < 1 and len(sizes) > 1:
+        excess = max(1.0, ((counts - share * sizes) ** 2 / (sizes * share * (1 - share))).sum() / (len(sizes) - 1))
+    return replace(share_interval(round(counts.sum() / excess), round(sizes.sum() / excess)), value=100 * share)
 
 
 def share_interval(hits: int, trials: int) -> Estimate:

@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainsdc.analysis.stats.exponent_risk import ExponentProfile
+from trainsdc.analysis.stats.metrics import lost_updates
+from trainsdc.analysis.store.archives import opened
 from trainsdc.analysis.store.catalog import intact_record, list_runs
 from trainsdc.analysis.store.records import ALARMS, ERRORS, EVENTS, INCIDENTS, STEPS, Record
 from trainsdc.analysis.store.rows import results_table, settings_row, typed
@@ -34,6 +36,8 @@ Source = tuple[tuple[Any, ...], Record]
 
 LEAST_REASSESSMENTS = 12
 
+_OF_TRIAL = ("checkpoint_id", "steps", "false_alarms")
+_OF_UPDATES = ["faulty", "skipped", "grad_norm"]
 _FLAGS = (
     *("rank", "device", "elements", "module", "phase"),
     *("detected", "detected_by", "located", "masked", "masked_later", "replayed", "rejected"),
@@ -42,13 +46,23 @@ _FLAGS = (
 
 class StoreContents:
     def __init__(self, store: StorePath, run_ids: Ids = None) -> None:
-        self.root = Path(store).expanduser()
+        self.name = Path(store).expanduser().resolve().name
+        self.root = opened(Path(store).expanduser())
         self.entries = {entry.run_id: entry for entry in list_runs(self.root, run_ids)}
         self._record = cache(intact_record)
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        return results_table(self.entries.values())
+        return results_table(self.entries.values(), self._lost_updates)
+
+    def _lost_updates(self, record: Record) -> dict[str, Any]:
+        """For a run from before clipping counted, whose `saturated` knows only of skipped steps."""
+        own = record.content.get("twin_id")
+        twins = self.records("runs", [own]).values() if own else self.clean_runs(record.content["baseline_id"])
+        for twin in twins:
+            steps = (pq.read_table(one.folder / STEPS, columns=_OF_UPDATES).to_pylist() for one in (record, twin))
+            return lost_updates(next(steps), next(steps), record.content["config"]["train"]["clip"])
+        return {}
 
     @cached_property
     def finished(self) -> pd.DataFrame:
@@ -122,16 +136,30 @@ class StoreContents:
         }
 
     @cached_property
-    def held_k(self) -> dict[str, list[int]]:
-        """The k of each step, for runs without faults in which exponent scaling often reassessed its own."""
-        runs = self.finished_with_checkpoints
-        if K_COLUMN not in runs:
-            return {}
-        runs = runs[(runs["fault"] == "none") & (runs[K_COLUMN] == "auto")]
-        often = runs["train.steps"] >= LEAST_REASSESSMENTS * runs["protection.exponent_scaling.interval"]
-        chosen = runs[often.astype(bool)].drop_duplicates("checkpoint_id")["run_id"]
-        steps = self.steps(chosen)
-        return {run_id: steps.loc[steps["run_id"] == run_id, "k"].astype(int).tolist() for run_id in chosen}
+    def trials(self) -> pd.DataFrame:
+        """Each count of false alarms, with its settings."""
+        return typed(
+            [
+                {"trial_id": name, **{key: record.content[key] for key in _OF_TRIAL}, **settings_row(record.content)}
+                for name, record in self.records("trials").items()
+            ]
+        )
+
+    @cached_property
+    def held_k(self) -> pd.DataFrame:
+        """The runs without faults and the trials in which exponent scaling often reassessed its `k`, step by step."""
+        runs, trials = self.finished_with_checkpoints, self.records("trials")
+        records = {name: self.entries[name].record for name in runs.loc[runs["fault"] == "none", "run_id"]} | trials
+        checkpoints = dict(zip(runs["run_id"], runs["checkpoint_id"], strict=True))
+        rows = []
+        for name, record in records.items():
+            if record and STEPS in record.files and (row := settings_row(record.content)).get(K_COLUMN) == "auto":
+                held = pq.read_table(record.folder / STEPS, columns=["k"])["k"].to_pylist()
+                held = held[name in trials :]  # A trial's first step only measures.
+                if len(held) >= LEAST_REASSESSMENTS * row["protection.exponent_scaling.interval"]:
+                    checkpoint = checkpoints.get(name) or record.content["checkpoint_id"]
+                    rows.append({"id": name, "checkpoint_id": checkpoint, **row, "k": held})
+        return typed(rows)
 
     def records(self, kind: str, ids: Ids = None) -> dict[str, Record]:
         folders = sorted(self.root.glob(f"{kind}/*/")) if ids is None else [self.root / kind / name for name in ids]

@@ -1,12 +1,13 @@
 """A run's config and metrics as one row."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from trainsdc.analysis.store.catalog import Entry
+from trainsdc.analysis.store.records import Record
 from trainsdc.analysis.store.schema import COUNTS, MEASURES, RESULT_COLUMNS, SETTINGS
 
 # An id has what these stand for, such as a file's digest, so one baseline can be asked for under several values.
@@ -20,8 +21,15 @@ _SPELLINGS = (
 )
 
 
-def results_table(entries: Iterable[Entry]) -> pd.DataFrame:
-    table = typed(_spelled_alike([_result_row(entry) for entry in entries]))
+def results_table(
+    entries: Iterable[Entry], lost_updates: Callable[[Record], dict[str, Any]] = lambda record: {}
+) -> pd.DataFrame:
+    """`lost_updates` works that column out for a run that was stored without it."""
+    rows = []
+    for entry in entries:
+        row = _result_row(entry)
+        rows.append(row | lost_updates(entry.record) if entry.record and "lost_updates" not in row else row)
+    table = typed(_spelled_alike(rows))
     table = table.reindex(columns=[*RESULT_COLUMNS, *sorted(set(table.columns) - set(RESULT_COLUMNS))])
     kinds = {**dict.fromkeys(MEASURES, "float64"), **dict.fromkeys(COUNTS, "Int64"), "saturated": "boolean"}
     return table.astype(kinds)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from trainsdc.analysis.store.schema import MODULE_ORDER, SETTINGS
 
-CONTROL = "one-bit control"
+CONTROLS = CONTROL, DROPPED = "one-bit control", "dropped updates"
 
 # These change no number, so runs that differ in them alone are one experiment.
 _IMMATERIAL = ("train.keep_weights", "train.activation_checkpointing")
@@ -94,9 +94,15 @@ def describe(run: pd.Series, columns: Iterable[str]) -> str:
     )
 
 
+def control_names(results: pd.DataFrame) -> pd.Series:
+    """One flip of the lowest bit shows what any disturbance does, and dropped updates show the ceiling of clipping."""
+    one_bit = (as_text(results["elements"]) == "1") & (as_text(results["bit_pool"]) == "[0]")
+    names = pd.Series(None, index=results.index, dtype=object)
+    return names.mask(one_bit, CONTROL).mask(as_text(results["fault"]) == "drop", DROPPED)
+
+
 def is_control(results: pd.DataFrame) -> pd.Series:
-    """One flip of the lowest bit: what any disturbance at all does."""
-    return (as_text(results["elements"]) == "1") & (as_text(results["bit_pool"]) == "[0]")
+    return control_names(results).notna()
 
 
 def in_module_order(modules: Iterable[str]) -> list[str]:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from trainsdc.analysis.stats.intervals import LEAST_FOR_LEVEL, beyond_interval, median_interval
 from trainsdc.analysis.store.schema import MEASURED
-from trainsdc.analysis.tables.grouping import CONTROL, Group, describe, is_control, largest, split
+from trainsdc.analysis.tables.grouping import CONTROLS, Group, control_names, describe, is_control, largest, split
 from trainsdc.analysis.tables.summaries import damage
 
 SITE = ["module", "phase"]
@@ -20,7 +20,7 @@ def at_named_modules(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def module_groups(results: pd.DataFrame, most: int | None = None) -> list[Group]:
-    """Faulted runs that differ only in module, phase and seed, each with its baseline's control.
+    """Faulted runs that differ only in module, phase and seed, each with its baseline's controls.
 
     The groups with the most runs come first, and `most` says how many are wanted.
     """
@@ -33,8 +33,9 @@ def module_groups(results: pd.DataFrame, most: int | None = None) -> list[Group]
         first = group.runs.iloc[0]
         shared = [c for c in ("layer", "elements", "bits", "bit_pool", "rate") if f"{c}=" not in group.title]
         matching = controls[(controls["baseline_id"] == first["baseline_id"]) & (controls["rate"] == first["rate"])]
-        # Controls at several sites are different experiments, so only one is drawn.
-        control = [g.runs.assign(module=CONTROL) for g in largest(split(matching, ["fault_seed"]), 1)]
+        # Controls at several sites are different experiments, so only one of each kind is drawn.
+        kinds = [(name, matching[control_names(matching) == name]) for name in CONTROLS]
+        control = [g.runs.assign(module=name) for name, runs in kinds for g in largest(split(runs, ["fault_seed"]), 1)]
         title = ", ".join(filter(None, [group.title, describe(first, shared)]))
         groups.append(Group(title, pd.concat([group.runs, *control])))
     return groups
@@ -46,7 +47,7 @@ def rankable(results: pd.DataFrame) -> list[Group]:
 
 
 def rank_sites(group: Group) -> pd.DataFrame:
-    """A row for each site that has a result, the worst first. The control comes last, and has no rank."""
+    """A row for each site that has a result, the worst first. The controls come last, and have no rank."""
     ranks = _ranks(_sizes(group.runs))
     rows = [
         {**ranks.get(site, {}), **dict(zip(SITE, site, strict=True)), **damage(runs)}
@@ -61,7 +62,7 @@ def rank_sites(group: Group) -> pd.DataFrame:
 
 def _sizes(runs: pd.DataFrame) -> pd.DataFrame:
     """|Dfinal|, with seeds down and sites across. They share an E, so this ranks even where E is too small."""
-    runs = runs[runs["status"].isin(MEASURED) & (runs["module"] != CONTROL)]
+    runs = runs[runs["status"].isin(MEASURED) & ~runs["module"].isin(CONTROLS)]
     return runs.groupby(["fault_seed", *SITE])["d_final"].first().abs().unstack(SITE).dropna(axis=1, how="all")
 
 

@@ -16,6 +16,7 @@ HEADINGS = {
     "weight_l2": "weight_l2 %",
     "harmful_share": "harmful %",
     "recall": "recall %",
+    "of_misses": "of misses %",
     "harmful_recall": "on harmful %",
     "false_alarm_rate": "false alarms %",
     "replay_time": "replay time %",

@@ -44,6 +44,9 @@ def recall(
     flags.loc[flags["masked"], ["detected", "located"]] = False  # A masked fault's step can have an alarm all the same.
     order = {name: position for position, name in enumerate(in_module_order(events["module"]))}
     counts = flags.groupby([events[column] for column in ("cell", *by)]).sum().reset_index()
+    counts["missed"] = counts["faults"] - counts["masked"] - counts["detected"]
+    of_phase = counts.groupby(counts.columns.intersection(["cell", "phase"]).tolist())["missed"].transform("sum")
+    counts["of_misses"] = 100 * counts["missed"] / of_phase
     counts = counts.sort_values(
         ["cell", *by], key=lambda column: column.map(order) if column.name == "module" else column
     )
@@ -52,6 +55,7 @@ def recall(
             **cells[int(row["cell"])][0],
             **{column: row[column] for column in (*by, "faults", "masked", "detected", "located")},
             **share_interval(row["detected"], row["faults"] - row["masked"]).columns("recall"),
+            **{column: row[column] for column in ("missed", "of_misses") if "module" in by},
         }
         for row in counts.to_dict("records")
     )

@@ -1,5 +1,5 @@
 # @package _global_
-# Every module in both phases, with a one-bit control. The modules that the claims compare get more seeds.
+# Every module in both phases, with both controls. The modules that the claims compare get more seeds.
 fault:
   bit_pool: no_top_exponent
   elements: 10%  # The paper's 100,000 are 17% of SmolLM2's Q. Its rate, 1% of 814 steps, is about as many faults.
@@ -25,3 +25,4 @@ sweep:
     fault.elements: 1
     fault.bits: 1
     fault.bit_pool: [0]
+  - {<<: *claimed, fault: drop, fault.module: down_proj, fault.phase: forward}

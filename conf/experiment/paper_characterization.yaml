@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's characterization at its own size: every module in both phases, with a one-bit control.
+# The paper's characterization at its own size: every module in both phases, with both controls.
 defaults:
   - /size: paper
   - override /data: paper_mix
@@ -25,3 +25,5 @@ sweep:
     fault.module: input_norm,q_proj,k_proj,v_proj,q_norm,k_norm,q_rope,k_rope,attn_logits,attn_weights,attn_context,o_proj,attn_residual,post_attn_norm,up_proj,mlp_act,down_proj,block_output
   - <<: [&control {fault.module: down_proj, fault.phase: forward, fault.elements: 1, fault.bits: 1, fault.bit_pool: [0]}, *smollm2]
   - <<: [*control, *nanochat]
+  - <<: [&dropped {fault: drop, fault.module: down_proj, fault.phase: forward}, *smollm2]
+  - <<: [*dropped, *nanochat]

@@ -19,3 +19,4 @@ fault:
   rate: 0.25
 sweep:
   - fault.module: q_proj,k_proj,v_proj,down_proj
+  - {fault: drop}

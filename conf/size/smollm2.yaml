@@ -20,3 +20,4 @@ fault:
   elements: 3125  # The paper's 100,000, for a microbatch of 32 tokens and not 1,024.
   rate: 0.5
   seed: ${train.seed}0  # Each training seed has faults of its own.
+shortcuts: false  # Writing a snapshot takes longer than the few steps that it saves.

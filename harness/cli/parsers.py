@@ -93,6 +93,10 @@ def build_parsers() -> tuple[Parser, dict[str, Parser]]:
     merge.add_argument("--into", required=True, type=path, metavar="STORE", help="the store to copy to, or a new one")
     add_format(merge)
 
+    archive = command("archive", "save a store's results without its weights, as one small file to share")
+    add_store(archive)
+    add_output(archive, "the archive, whose name ends with .runs.tar.xz; default: the store's name, in this folder")
+
     listing = command("list", "list what can be named in a config")
     kinds = ("modules", "models", "faults", "protections", "experiments")
     listing.add_argument("what", choices=kinds, metavar="WHAT", help=", ".join(kinds))
@@ -104,7 +108,7 @@ def build_parsers() -> tuple[Parser, dict[str, Parser]]:
     add_format(trace)
 
     select_k = command("select-k", "choose exponent scaling's k from the clean gradients at the checkpoint")
-    add_config(select_k)
+    add_config(select_k, "follow k along a series of checkpoints, in the order of the sweep")
     add_format(select_k)
 
     trial = command("false-alarms", "count a protection's alarms on clean steps after its calibration")

@@ -160,8 +160,7 @@ class ExponentScaling(Protection):
     def _adopt(self, profile: ExponentProfile) -> None:
         self._profile = profile
         if self.k == "auto":
-            if self._held is None or not profile.admits(self._held):
-                self._held = profile.best_k()
+            self._held = profile.next_k(self._held)
         elif self.k <= profile.largest_safe_k:
             self._held = self.k
         else:

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trainsdc.analysis.store.archives import archives_at
 from trainsdc.analysis.store.catalog import document_or_none, intact_record
 from trainsdc.analysis.store.records import (
     FAILURE,
@@ -130,6 +131,8 @@ class Store:
 
     def create(self) -> None:
         """Makes the store if need be, and proves that it can be written."""
+        if archives_at(self.root):
+            raise StoreError(f"store={self.root} holds archives, which can only be read. Choose another folder.")
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root).close()

@@ -46,8 +46,13 @@ def evaluate(trainer: Trainer) -> Evaluation:
     return Evaluation(weights_of(trainer.model), float(torch.cat(losses).double().mean().exp()), torch.cat(predictions))
 
 
-def compare(trainer: Trainer, runs: Sequence[Evaluation]) -> dict[tuple[int, int], Comparison]:
-    """By (i, j): run j, with run i as its twin. The model ends with the weights that it had."""
+def compare(
+    trainer: Trainer, runs: Sequence[Evaluation], twins: int | None = None
+) -> dict[tuple[int, int], Comparison]:
+    """By (i, j): run j, with run i as its twin, which any of the first `twins` may be.
+
+    The model ends with the weights that it had.
+    """
     names = [name for name, _ in trainer.model.named_parameters()]
     kl = _mean_kl(trainer, runs)
     return {
@@ -60,6 +65,7 @@ def compare(trainer: Trainer, runs: Sequence[Evaluation]) -> dict[tuple[int, int
             positions=len(run.predictions),
         )
         for (i, twin), (j, run) in permutations(enumerate(runs), 2)
+        if i < (twins or len(runs))
     }
 
 

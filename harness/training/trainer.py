@@ -24,6 +24,7 @@ from trainsdc.models.optimizer import build_optimizer, learning_rate
 from trainsdc.models.precision import arithmetic
 from trainsdc.protections import Protection
 from trainsdc.protections.evidence import mean
+from trainsdc.protections.reductions import peak
 from trainsdc.training.tuned import TunedPath
 
 
@@ -107,7 +108,7 @@ class Trainer:
             self.model.train()
 
     def weights_are_finite(self) -> bool:
-        return bool(torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all())
+        return bool(torch.stack([peak(parameter.detach()) for parameter in self.parameters]).isfinite().all())
 
     def logits(self, tokens: Tensor) -> Tensor:
         forward = self._compiled if self._compiled and not is_tapped(self._modules) else self._stock_logits

@@ -1,5 +1,10 @@
 """The commands behind the shipped results, in parts that do not depend on one another."""
 
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SHIPPED = ROOT / "docs/results"
+
 SEEDS = range(1, 11)
 # Each pretrained model's name in conf/, and the two layers that are struck.
 MODELS = {"smollm2": "20,10", "pythia": "4,2"}
@@ -7,8 +12,13 @@ MODELS = {"smollm2": "20,10", "pythia": "4,2"}
 Commands = list[str]
 
 
+def settings(model: str, seed: int) -> str:
+    """Those that the runs of experiment=modules_MODEL start from."""
+    return f"model=pretrained +size={model} train.seed={seed} fault.bit_pool=no_top_exponent"
+
+
 def _modules(model: str, seed: int) -> Commands:
-    alone = f"model=pretrained +size={model} train.seed={seed} fault.bit_pool=no_top_exponent"
+    alone = settings(model, seed)
     screen = f"screen -m {alone} screen.snapshots=1 fault.module=random fault.layer={MODELS[model]}"
     return [
         f"run -m experiment=modules_{model} train.seed={seed}",
@@ -37,3 +47,5 @@ PARTS: dict[str, Commands] = {
     for kind in (_modules, _protections)
     for seed in SEEDS
 }
+PARTS |= {f"width/seed-{seed:02}": [f"run -m experiment=width train.seed={seed}"] for seed in SEEDS}
+PARTS |= {f"{name}/all": [f"run -m experiment={name}"] for name in ("demo", "detection", "leaderboard_operators")}

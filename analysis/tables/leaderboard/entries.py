@@ -6,6 +6,7 @@ from trainsdc.analysis.tables.grouping import (
     CONTROL,
     as_text,
     by_density,
+    control_names,
     describe,
     fault_columns,
     is_control,
@@ -87,7 +88,7 @@ def _conditions(runs: pd.DataFrame, faults: list[str]) -> pd.Series:
     named = ["fault", "bit_pool", "elements"]
     own = [column for column in faults if column not in (*named, *CLASS, *USUAL, "phase", "fault_seed")]
     parts = [as_text(runs[column]) for column in named]
-    parts[0] = parts[0].mask(control, CONTROL).replace("none", NO_FAULT)
+    parts[0] = parts[0].mask(control, control_names(runs)).replace("none", NO_FAULT)
     parts[1:] = [part.mask(control, "") for part in parts[1:]]
     alike = runs[~control].assign(alike=_joined(runs, ["fault", "fault_class"]))
     parts = [runs["fault_class"], *parts, _differing(alike, own, "alike").reindex(runs.index, fill_value="")]

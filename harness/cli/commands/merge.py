@@ -1,5 +1,6 @@
 from argparse import Namespace
 
+from trainsdc.analysis.store.archives import archives_at
 from trainsdc.analysis.store.catalog import require_store
 from trainsdc.cli import exits
 from trainsdc.cli.output.tables import print_rows
@@ -12,6 +13,8 @@ COUNTS = ("copied", "present", "unfinished")
 
 def execute(args: Namespace) -> int:
     for source in args.sources:
+        if archives_at(source):
+            raise ConfigError(f"{source} holds archives, which have no weights. To join them, use one folder.")
         require_store(source)
         if source.resolve() == args.into.resolve():
             raise ConfigError(f"{source} is the store to merge into. Name only the others.")

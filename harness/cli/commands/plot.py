@@ -6,6 +6,7 @@ import pandas as pd
 
 from trainsdc.analysis.plots import check_picture_name, save_figure
 from trainsdc.analysis.plots.axes import plot_along
+from trainsdc.analysis.store.archives import beside
 from trainsdc.analysis.store.loading import load_results
 from trainsdc.analysis.store.records import StoreError
 from trainsdc.analysis.tables.axes import (
@@ -28,7 +29,7 @@ _MOST_COMBINATIONS, _MOST_LINES, _MOST_PLACES = 8, 24, 200
 
 
 def execute(args: Namespace) -> int:
-    whole, path = load_results(args.store), args.output or args.store / "plot.png"
+    whole, path = load_results(args.store), args.output or beside(args.store, "plot.png")
     check_picture_name(path)
     results = reduce(select, args.where, whole)
     if not args.x:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from trainsdc.analysis.claims import claims_of
+from trainsdc.analysis.claims.verdicts import NOT_RUN
 from trainsdc.analysis.store.contents import StoreContents
 from trainsdc.analysis.store.records import StoreError
 from trainsdc.analysis.store.screens import fault_table, stored_cells
@@ -41,8 +42,20 @@ def _print_recall(contents: StoreContents, form: str) -> None:
 
 
 def _print_claims(contents: StoreContents, form: str) -> None:
-    claims, brief = claims_of(contents), ["number", "bit_pool", "verdict", "pairs", "ours", "note"]
-    print_summary(claims[brief] if form == "table" else claims, form)
+    claims = claims_of(contents)
+    if form != "table":
+        return print_summary(claims, form)
+    tested = claims[claims["verdict"] != NOT_RUN]
+    for number, rows in claims.groupby("number"):
+        print(textwrap.fill(f"{number}. {rows['claim'].iloc[0]}", 110))
+        for row in tested[tested["number"] == number].itertuples():
+            print(f"   {format_cell(row.model)}, {row.bit_pool}: {row.verdict}. {row.ours}")
+            details = {"training seeds": row.seeds, "by kl": row.kl, "controls": row.controls, "note": row.note}
+            for name in filter(details.get, details):
+                print(textwrap.fill(f"{name}: {details[name]}", 110, initial_indent=" " * 6, subsequent_indent=" " * 8))
+        if number not in set(tested["number"]):
+            print(f"   {NOT_RUN}: trainsdc {rows['command'].iloc[0]}")
+        print()
 
 
 def _print_ranking(contents: StoreContents, form: str) -> None:

@@ -18,11 +18,14 @@ from trainsdc.scheduling.tasks import trace_tasks
 def execute(args: Namespace) -> int:
     configs = compose_runs(args.overrides, args.multirun, args.config_dir, args.config_name)
     note_ignored(args.overrides, "trace", "recovery", "logger")
+    # A sweep's control has nothing to follow.
+    configs = [config for config in configs if not (config.fault and config.fault.drops_updates)] or configs
     if any(config.fault is None or config.protection for config in configs):
         raise ConfigError("A trace follows one fault through an unprotected model. Drop fault=none and protection=.")
     if any(config.fault and config.fault.placement.op for config in configs):
         raise ConfigError("A trace follows a fault from a named module. Drop fault.op, and give fault.module.")
-    if outages := [config.fault.kind.name for config in configs if config.fault and config.fault.is_outage]:
+    faults = [config.fault for config in configs if config.fault]
+    if outages := [fault.kind.name for fault in faults if fault.is_outage or fault.drops_updates]:
         raise ConfigError(f"fault={outages[0]} changes no value, so there is nothing to trace. Try fault=bitflip.")
     if args.plot:
         check_picture_name(args.plot)

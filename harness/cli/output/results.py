@@ -51,6 +51,7 @@ def _notes(row: dict[str, Any]) -> str:
         row["saturated"] and "saturated",
         row.get("fault.lasting") and row["events"] == 0 == row["incidents"] and "no value was struck",
         row["skipped_steps"] and f"{row['skipped_steps']} skipped",
+        (emptied := (row["lost_updates"] or 0) - (row["skipped_steps"] or 0)) > 0 and f"{emptied} clipped to nothing",
         row["nonfinite_steps"] and f"{row['nonfinite_steps']} non-finite",
         row["norm_note"],
         row["error"],

@@ -110,7 +110,7 @@ def _recovery_costs(
 def _against_twin(trainer: Trainer, twin: Record, diverged: bool) -> dict[str, float | None]:
     if diverged:
         return dict.fromkeys(("ppl", "delta_ppl", "weight_l2", "kl"), math.inf) | {"top1": None}
-    found = compare(trainer, [load_evaluation(twin), evaluate(trainer)])[0, 1]
+    found = compare(trainer, [load_evaluation(twin), evaluate(trainer)], twins=1)[0, 1]
     return {name: value for name, value in vars(found).items() if name != "positions"}
 
 

@@ -1,6 +1,5 @@
-"""How large an error in a product must be to be caught. It saves the curves as checker_recall.png."""
+"""How large an error in a product must be to be caught. It saves the curves as checker_recall.png and .csv."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from matplotlib.ticker import LogLocator
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainsdc
 from checker import subjects
-from trainsdc.analysis.plots import BLUE, INK, ORANGE, new_figure, save_figure
-from trainsdc.analysis.stats.intervals import share_interval
+from checker.curves import plot_curves
+from trainsdc.analysis.plots import save_figure
 from trainsdc.checker.checks import same_bits
 from trainsdc.data.tokenizer import BYTES
 
@@ -30,7 +29,6 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], str, int, int]] = {
     "Qwen3, width 1024": (partial(subjects.slice_of, "qwen3_0_6b", 2), BYTES, 8, 7),
     "Llama, width 2048": (partial(subjects.slice_of, "llama3_2_1b", 1), BYTES, 8, 7),
 }
-STYLES = (("o", BLUE), ("s", ORANGE), ("^", INK), ("D", "#5aa469"))
 
 
 @dataclass(frozen=True)
@@ -111,24 +109,13 @@ def row_of(model: str, errors: str, outcomes: list[tuple[str, float, bool]], kep
     return Row(model, errors, *(f"{sum(hits)} of {len(hits)}" for hits in [*by_product, kept]))
 
 
-def draw(curves: dict[str, dict[str, list[tuple[str, float, bool]]]], path: Path) -> None:
-    figure = new_figure(9.5, 3.6)
-    for axes, (dtype, models) in zip(figure.subplots(1, 2, sharey=True), curves.items(), strict=True):
-        for (name, outcomes), (marker, colour) in zip(models.items(), STYLES, strict=False):
-            by_size = defaultdict(list)
-            for _, size, caught in sorted(outcomes, key=lambda outcome: outcome[1]):
-                by_size[size].append(caught)
-            shares, low, high = np.array([[*vars(share_interval(sum(x), len(x))).values()] for x in by_size.values()]).T
-            axes.plot(list(by_size), shares, marker=marker, color=colour, label=name, markersize=4)
-            axes.fill_between(list(by_size), low, high, color=colour, alpha=0.1, linewidth=0)
-        axes.set(xscale="log", title=dtype, xlabel="Error in one value, as a share of its row's length")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if dtype == "bf16" else (1,)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.tick_params(which="minor", labelbottom=False)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("Caught, %")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    save_figure(figure, path)
+def save(curves: dict[str, dict[str, list[tuple[str, float, bool]]]]) -> None:
+    rows = [(dtype, name, *one[1:]) for dtype, models in curves.items() for name in models for one in models[name]]
+    errors = pd.DataFrame(rows, columns=["dtype", "model", "size", "caught"])
+    errors["model"] = pd.Categorical(errors["model"], MODELS)
+    counts = errors.groupby(["dtype", "model", "size"], observed=True)["caught"].agg(errors="size", caught="sum")
+    counts.to_csv("checker_recall.csv")
+    save_figure(plot_curves(counts.reset_index()), Path("checker_recall.png"))
 
 
 def run(quick: bool) -> Iterator[Row]:
@@ -144,4 +131,4 @@ def run(quick: bool) -> Iterator[Row]:
             ]
             yield Row(name, f"largest missed, {dtype}", *(f"{size:.2g}" for size in missed))
     yield injected(1 if quick else 30)
-    draw(curves, Path("checker_recall.png"))
+    save(curves)

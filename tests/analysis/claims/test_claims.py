@@ -1,160 +1,175 @@
-"""Each claim's test, on made-up results in which it is true, on their reverse, and on them shuffled."""
+"""Each claim's test on simulated runs: where it is true, where it is reversed, and where a verdict would be unsound."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import power
 import pytest
 
-from trainsdc.analysis.claims import CLAIMS
-from trainsdc.analysis.claims.characterization import COMPARED, NEXT_WRITE_BACK, QK
-from trainsdc.analysis.claims.evidence import Evidence, gather, guard_trials
-from trainsdc.analysis.claims.verdicts import exceeds
+from trainsdc.analysis.claims import BY_CONSTRUCTION, CLAIMS, findings_of
+from trainsdc.analysis.claims.characterization import QK
+from trainsdc.analysis.claims.contrasts import compare
+from trainsdc.analysis.claims.evidence import gather
+from trainsdc.analysis.claims.protection import guard_trials
+from trainsdc.analysis.claims.verdicts import RATIO, judge
 from trainsdc.analysis.store.contents import StoreContents
-from trainsdc.analysis.store.rows import typed
-from trainsdc.analysis.store.schema import K_COLUMN, SETTINGS
+from trainsdc.analysis.store.schema import K_COLUMN
 
-USUAL = dict.fromkeys(SETTINGS, "same") | {"layer": 1, "elements": "10%", "rate": 0.1, "protection": "none"}
-FINE = {"status": "ok", "saturated": False, "d_max": 1.0, "risk": None}
 TESTS = {number: test for number, (_, _, test, _) in enumerate(CLAIMS, 1)}
 
 
-def world(effect, seeds=8, noise=0):
-    """With `effect` 10 the paper is right, and with 0.1 each of its contrasts is the other way round."""
-    rng, runs, events, traces = np.random.default_rng(noise), [], [], []
-
-    def add(pair, size=1.0, **settings):
-        row = (
-            USUAL
-            | FINE
-            | {"baseline_id": pair[0], "checkpoint_id": pair[0], "fault_seed": pair[1], "run_id": f"run{len(runs)}"}
-            | settings
-        )
-        runs.append(row | {"size": size * rng.lognormal(0, 0.2), "d_max": row["d_max"] * rng.lognormal(0, 0.2)})
-        return row["run_id"]
-
-    def faults(run_id, module, detected, elements=1):
-        flags = {"phase": "forward", "masked": False, "rejected": False, "elements": elements}
-        events.extend({"run_id": run_id, "module": module, "detected": hit, **flags} for hit in detected)
-
-    for pair in itertools.product("ab", range(seeds)):
-        for module in sorted(COMPARED):
-            strength = effect if module in QK else 1
-            add(pair, strength, module=module, phase="forward", d_max=1 / strength)
-            add(pair, 1 if effect > 1 else strength**2, module=module, phase="backward")
-        for module, variant in itertools.product(
-            ("q_proj", "v_proj"), ({"rate": 0.02}, {"layer": 0}, {"elements": "1%"})
-        ):
-            add(pair, effect if module in QK else 1, module=module, phase="forward", **variant)
-        for k in range(9):
-            add(
-                pair,
-                effect**k,
-                module="random",
-                phase="backward",
-                protection="exponent_scaling",
-                risk=k,
-                **{K_COLUMN: k},
-            )
-        for name, dense in itertools.product(
-            ("qk_recompute", "residual_guard", "exponent_scaling", "trainsdc"), (0, 1)
-        ):
-            best = name == ("trainsdc" if dense else "exponent_scaling")
-            settings = {"module": "random", "phase": "random", "protection": name, "elements": "10%" if dense else 10}
-            run_id = add(pair, 1 / effect if best else 1, **settings)
-            if name == "qk_recompute":
-                faults(run_id, "k_rope", [effect > 1] * 10)
-            faults(run_id, "down_proj", rng.random(40) < (0.8 if dense == (effect > 1) else 0.2), 1000 if dense else 10)
-        for module, later in NEXT_WRITE_BACK.items():
-            trace = USUAL | {"trace_id": f"{pair}{module}", "checkpoint_id": pair[0], "fault_seed": pair[1]}
-            passed = rng.lognormal(0, 0.2) / (effect if module in QK else 1)
-            for at, r in ((module, 1.0), (later, passed)):
-                traces.append(trace | {"module": module, "phase": "forward", "at_layer": 1, "at_module": at, "r": r})
-    held = [[7] * 200 + [6] * 200 if effect > 1 else [step // 25 for step in range(400)]] * 2
-    return Evidence(typed(runs), typed(events), typed(traces), held, [(0, 400)] * 2)
-
-
-def shuffled(evidence, seed):
-    rng = np.random.default_rng(seed)
-
-    def mixed(table, *columns):
-        return table.assign(**{column: rng.permutation(table[column]) for column in columns})
-
-    held = [rng.permutation(ks).tolist() for ks in evidence.held_k]
-    return Evidence(
-        mixed(evidence.runs, "size", "d_max"),
-        mixed(evidence.events, "detected"),
-        mixed(evidence.traces, "r"),
-        held,
-        evidence.trials,
-    )
+def world(effect, **settings):
+    return power.world(effect, np.random.default_rng(0), **settings)
 
 
 @pytest.fixture(scope="module")
 def true():
-    return world(10)
+    return world(100)
 
 
 @pytest.fixture(scope="module")
 def reverse():
-    return world(0.1)
+    return world(0.01)
 
 
-@pytest.mark.parametrize("number", TESTS)
-def test_a_claim_holds_where_it_is_true_and_nowhere_else(number, true, reverse):
-    test = TESTS[number]
-    assert test(true).verdict == "holds"
-    assert test(reverse).verdict == "does not hold"
-    # By chance alone, a shuffle holds at most 2.5% of the time.
-    assert sum(test(shuffled(true, seed)).verdict == "holds" for seed in range(6)) <= 1
+@pytest.mark.parametrize("number", power.FINDINGS)
+def test_a_claim_holds_where_it_is_true_and_not_where_it_is_reversed(number, true, reverse):
+    assert (TESTS[number](true).verdict, TESTS[number](reverse).verdict) == ("holds", "does not hold")
 
 
-def test_too_few_seeds_give_no_verdict():
-    few = world(10, seeds=7)
-    assert {test(few).verdict for number, test in TESTS.items() if number != 7} == {"inconclusive"}
+def test_a_model_gets_no_verdict_from_another(true, reverse):
+    both = power.together(world(100, model="other"), reverse)
+    found = {(number, model): one.verdict for number, model, pool, one in findings_of(both) if pool == power.POOL}
+    assert {found[number, "other"] for number in power.FINDINGS} == {"holds"}
+    assert {found[number, power.TESTED] for number in power.FINDINGS} == {"does not hold"}
 
 
-def test_a_saturated_sweep_gives_no_verdict(true):
-    finding = TESTS[1](replace(true, runs=true.runs.assign(saturated=True)))
-    assert finding.verdict == "inconclusive" and "saturated: 100%" in finding.note
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["Tenfold in the other model only", "Twofold"])
+def test_the_saved_error_rates_are_those_of_the_tests(scenario):
+    worlds, saved = 40, pd.read_csv(power.SAVED, index_col="claim")[scenario]
+    for number, share in power.holds(scenario, worlds).items():
+        deviation = np.sqrt(max(5, saved[number]) * max(5, 100 - saved[number]) / worlds)
+        assert abs(share - saved[number]) <= 3 * deviation, number
+
+
+def test_many_fault_seeds_do_not_stand_in_for_training_seeds(true):
+    few = world(100, seeds=5)
+    assert {TESTS[number](few).verdict for number in power.FINDINGS} == {"inconclusive"}
+    finding = TESTS[1](replace(true, runs=true.runs.assign(train_seed=0, checkpoint_id="one")))
+    assert (finding.verdict, finding.seeds, finding.pairs) == ("inconclusive", 1, 20)
+
+
+def test_a_second_baseline_of_a_training_seed_counts_for_nothing(true, reverse):
+    again = reverse.runs.assign(checkpoint_id="later", run_id="later")
+    assert TESTS[1](replace(true, runs=pd.concat([true.runs, again], ignore_index=True))) == TESTS[1](true)
+
+
+def test_two_sides_at_the_ceiling_give_no_verdict_but_one_does(true):
+    finding = TESTS[1](replace(true, runs=true.runs.assign(spoiled=True)))
+    assert finding.verdict == "inconclusive" and "at the ceiling" in finding.note
+    finding = TESTS[1](replace(true, runs=true.runs.assign(spoiled=true.runs["module"].isin(QK))))
+    assert finding.verdict == "holds" and "40 of 40 Q/K runs saturated" in finding.note
+
+
+def test_backward_faults_that_are_alike_because_all_lost_their_update_give_no_verdict(true):
+    assert (
+        TESTS[3](replace(true, runs=true.runs.assign(spoiled=true.runs["phase"] == "backward"))).verdict
+        == "inconclusive"
+    )
+
+
+def test_claim_4_does_not_divide_by_the_size_of_the_fault(reverse):
+    """A huge Q/K fault that the softmax shrinks is still the larger one at the write-back here."""
+    own = reverse.traces.assign(at_module=reverse.traces["module"], r=np.where(reverse.traces["gain"], 1e32, 0.5))
+    assert (
+        TESTS[4](replace(reverse, traces=pd.concat([own, reverse.traces], ignore_index=True))).verdict
+        == "does not hold"
+    )
 
 
 def test_a_diverged_run_ranks_worst(true):
     runs = true.runs.copy()
-    runs.loc[runs["module"].isin(["v_proj", "o_proj", "up_proj"]), "size"] = np.inf
-    assert TESTS[1](replace(true, runs=runs)).verdict == "does not hold"
+    runs.loc[runs["module"].isin(["v_proj", "o_proj", "up_proj", "down_proj", "block_output"]), "size"] = np.inf
+    assert TESTS[1](replace(true, runs=runs)).note == "reversed"
 
 
-def test_false_alarms_refute_claim_9(true):
-    assert TESTS[9](replace(true, trials=[(20, 400)] * 2)).verdict == "does not hold"
-    assert TESTS[9](replace(true, trials=[])).verdict == "inconclusive"
-    # 6 of 800 is under 1%, but its interval reaches 1.6%.
-    assert TESTS[9](replace(true, trials=[(3, 400)] * 2)).verdict == "inconclusive"
+def test_the_side_with_more_runs_does_not_win_by_diverging_more_often():
+    rng, runs = (
+        np.random.default_rng(0),
+        world(1, seeds=200).runs.query("elements == 3125 and layer == 20 and rate == 0.5"),
+    )
+    runs = runs.assign(size=runs["size"].mask(rng.random(len(runs)) < 0.1, np.inf))
+    estimate = compare(runs, "size", ["v_proj", "o_proj", "up_proj", "down_proj", "block_output"], QK).estimate
+    assert estimate.low < 1.1 and 0.9 < estimate.value < 1.25
 
 
-def test_claim_9_takes_each_checkpoints_longest_trial_of_the_ablations_own_guard(true):
-    def trial(checkpoint, steps, alarms, alpha="auto", **others):
-        protection = {"residual_guard": {"alpha": alpha}, **others}
-        return {
-            "checkpoint_id": checkpoint,
-            "steps": steps,
-            "false_alarms": alarms,
-            "config": {"protection": protection},
-        }
+def test_a_contrast_is_the_ratio_of_geometric_means_of_means():
+    sizes = {"q_proj": (1, 3), "k_proj": (8, 8), "v_proj": (0.5, 1.5)}
+    rows = [(module, seed, size) for module, both in sizes.items() for seed, size in enumerate(both)]
+    unpaired = ("q_proj", 2, 1e6)
+    runs = pd.DataFrame([*rows, unpaired], columns=["module", "fault_seed", "size"])
+    found = compare(runs.assign(train_seed=0, spoiled=False, kl=runs["size"] ** 2), "size", QK, ["v_proj"])
+    assert (found.ours, found.kl) == ("4x", "14x")
 
-    runs = true.runs.assign(**{"protection.residual_guard.alpha": "auto"})
-    trials = [trial("a", 400, 1), trial("a", 100, 2), trial("a", 900, 3, alpha=9.0), trial("b", 400, 4)]
-    assert guard_trials([*trials, trial("b", 900, 5, zclip={"z": 2})], runs) == [(1, 400), (4, 400)]
+
+@pytest.mark.parametrize(
+    ("values", "verdict", "note"),
+    [
+        ([1.1, 1.2, 1.3, 1.4, 1.5, 1.6], "holds", ""),
+        ([1.0, 2, 3, 4, 5, 6], "inconclusive", "about 7 training seeds, or 14 runs, would decide it"),
+        ([0.9, 1, 1.1, 1.2, 1.5, 1.9], "does not hold", "2x or more is ruled out"),
+        ([0.25, 0.5, 1, 1, 2, 4], "inconclusive", "about 18 training seeds, or 36 runs, would decide it"),
+        ([0.1, 0.2, 0.3, 0.4, 0.5, 0.9], "does not hold", "reversed"),
+        ([9, 9, 9, 9, 9], "inconclusive", "needs 6 training seeds"),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval(values, verdict, note):
+    """The interval of six values is their range."""
+    used = pd.DataFrame({"train_seed": list(range(len(values))) * 2, "fault_seed": 0})
+    finding = judge(pd.Series(values), RATIO, "{}", used)
+    assert (finding.verdict, finding.note) == (verdict, note)
+
+
+def test_the_controls_of_the_same_baselines_stand_beside_a_verdict(true):
+    each = true.runs.drop_duplicates("train_seed")
+    elsewhere = each.assign(row="dropped updates", size=9.0, baseline_id="another")
+    controls = [each.assign(row="one-bit control", size=0.001), each.assign(row="dropped updates", size=0.5), elsewhere]
+    finding = TESTS[1](replace(true, controls=pd.concat(controls)))
+    assert finding.controls == "one-bit control 0.001; dropped updates 0.5"
+
+
+@pytest.mark.parametrize(
+    ("alarms", "verdict"),
+    [([0] * 10, "holds"), ([3] * 10, "does not hold"), ([30] + [0] * 9, "inconclusive"), ([1, 0] * 5, "inconclusive")],
+)
+def test_claim_9_needs_almost_no_false_alarms(true, alarms, verdict):
+    """The same 30 alarms say less if they are all one training seed's."""
+    assert TESTS[9](replace(true, trials=true.trials.assign(false_alarms=alarms))).verdict == verdict
+
+
+def test_claim_9_is_open_without_a_trial(true):
+    assert TESTS[9](replace(true, trials=pd.DataFrame())).verdict == "inconclusive"
+
+
+def test_claim_9_takes_each_training_seeds_longest_trial_of_the_ablations_own_guard(true):
+    alpha, others = "protection.residual_guard.alpha", "protection.zclip.threshold"
+    columns = ["train_seed", "steps", alpha, others, K_COLUMN]
+    rows = [
+        (0, 400, "auto"),
+        (0, 100, "auto"),
+        (0, 900, 9.0),
+        (1, 500, "auto", None, "auto"),
+        (1, 900, "auto", 2, None),
+    ]
+    trials = pd.DataFrame([dict(zip(columns, row, strict=False)) for row in rows])
+    assert guard_trials(trials, true.runs[:1].assign(**{alpha: "auto"}))["steps"].tolist() == [400, 500]
 
 
 def test_other_settings_in_the_store_do_not_enter_a_claim(true, reverse):
     others = reverse.runs[reverse.runs["module"].isin(["q_proj", "v_proj"])].assign(bits=1)
     assert TESTS[1](replace(true, runs=pd.concat([true.runs, others], ignore_index=True))) == TESTS[1](true)
-
-
-def test_two_baselines_from_one_checkpoint_count_once(true):
-    assert TESTS[1](replace(true, runs=true.runs.assign(checkpoint_id="a"))).verdict == "inconclusive"
 
 
 def test_a_run_at_another_k_leaves_the_ablation_as_it_was(true):
@@ -164,43 +179,21 @@ def test_a_run_at_another_k_leaves_the_ablation_as_it_was(true):
     assert TESTS[10](replace(true, runs=pd.concat([runs, extra], ignore_index=True))) == TESTS[10](true)
 
 
-def verdict(values, statuses=("ok",)):
-    pairs = dict(zip(itertools.product("ab", range(8)), values, strict=True))
-    used = pd.DataFrame({"status": statuses}).assign(saturated=False, checkpoint_id="a", model="m")
-    return exceeds(pairs, 1, "{}", used).verdict
-
-
-@pytest.mark.parametrize(
-    ("above", "expected"), [(13, "holds"), (12, "inconclusive"), (4, "inconclusive"), (3, "does not hold")]
-)
-def test_a_verdict_needs_the_whole_interval_and_a_tie_is_not_above(above, expected):
-    """The 95% interval of the median of 16 values runs from the 4th to the 13th."""
-    assert verdict([2.0] * above + [1.0] * (16 - above)) == expected
-
-
-def test_a_sweep_gives_no_verdict_once_over_half_of_it_diverged():
-    assert verdict([2.0] * 16, ["ok", "diverged"]) == "holds"
-    assert verdict([2.0] * 16, ["ok", "diverged", "diverged"]) == "inconclusive"
-
-
-def test_claim_7_needs_every_run_to_hold_its_k(true):
-    assert TESTS[7](replace(true, held_k=[[7] * 8, [7] * 8, list(range(8))])).verdict == "inconclusive"
-
-
 @pytest.mark.parametrize(("masked", "expected"), [(False, "does not hold"), (True, "holds")])
-def test_one_miss_refutes_claim_8_unless_the_fault_was_masked(true, masked, expected):
-    miss = true.events.query("module == 'k_rope'")[:1].assign(detected=False, masked=masked)
-    assert TESTS[8](replace(true, events=pd.concat([true.events, miss], ignore_index=True))).verdict == expected
+def test_one_miss_fails_the_check_of_qk_unless_the_fault_was_masked(true, masked, expected):
+    miss = true.events.query("protection == 'qk_recompute' and phase == 'forward'")[:1]
+    events = pd.concat([true.events, miss.assign(detected=False, masked=masked)], ignore_index=True)
+    assert TESTS[BY_CONSTRUCTION](replace(true, events=events)).verdict == expected
 
 
-def test_claim_10_must_beat_the_best_rival(true):
+def test_claim_10_must_beat_every_rival(true):
     runs = true.runs.copy()
-    runs.loc[runs["protection"] == "residual_guard", "size"] = 1e-3
-    assert TESTS[10](replace(true, runs=runs)).verdict == "does not hold"
+    runs.loc[runs["protection"] == "residual_guard", "size"] = 1e-6
+    finding = TESTS[10](replace(true, runs=runs))
+    assert finding.verdict == "does not hold" and "against residual_guard" in finding.ours
 
 
 def test_a_loss_that_ends_below_its_twins_is_damage_too(filled):
     contents = StoreContents(filled)
     contents.results["d_final"] = -0.5
-    [evidence] = gather(contents, contents.results["bit_pool"]).values()
-    assert evidence.runs["size"].tolist() == [0.5]
+    assert gather(contents).runs["size"].tolist() == [0.5]

@@ -54,7 +54,7 @@ def test_the_report_in_a_browser(mixed):
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         text, headings = page.inner_text("body"), page.locator("h2").all_inner_texts()
         assert page.locator("script").count() == 0 and page.locator("#opening img").count() == 1
-        numbers = page.locator("#claims td:first-child").all_inner_texts()
+        numbers = page.locator("#verdicts td:first-child").all_inner_texts()
     assert numbers == [*map(str, check_claims(mixed).query("verdict != 'not run'")["number"].unique())] != []
     assert [url for url in requests if not url.startswith("data:")] == [address] and not complaints
     assert len(widths) >= 9 and min(widths) > 0
@@ -81,7 +81,7 @@ def test_the_notebooks_run(mixed, name, monkeypatch):
 def test_a_store_of_one_run_and_of_none_finished(filled, cli):
     assert "one seed" in cli("report", filled).out
     page = (filled / "report.html").read_text()
-    assert "would add" in page and "not run" not in page and 'id="claims"' not in page and 'id="opening"' in page
+    assert "would add" in page and "not run" not in page and 'id="verdicts"' not in page and 'id="opening"' in page
     assert set(check_claims(filled)["verdict"]) == {"not run"}
     next(filled.glob("runs/*/record.json")).unlink()
     assert "1 incomplete" in cli("report", filled).out

@@ -14,7 +14,7 @@ from trainsdc.config.schema import ModelConfig, TrainConfig
 from trainsdc.data.batches import Batches
 from trainsdc.injectors.modules.sites import PHASES, Site
 from trainsdc.injectors.modules.taps import Taps
-from trainsdc.models.building import build_model
+from trainsdc.models.building import WithoutRandomWeights, build_model, random_model
 from trainsdc.models.optimizer import learning_rate
 from trainsdc.models.precision import arithmetic
 from trainsdc.models.shapes import ModelShapes
@@ -148,3 +148,12 @@ def test_bit_positions_are_held_against_the_type_on_the_runs_device(cli, store, 
     fault = ["model=tiny_nanochat", "train.precision=bf16", "fault.module=mlp_act", "fault.bits=1"]
     said = cli("run", "--dry-run", *small, *fault, *settings, f"store={store}").err
     assert expected in said if expected else "float" not in said and "error" not in said
+
+
+def test_a_model_built_without_random_weights_has_its_buffers_and_draws_nothing():
+    config = ModelConfig(family="llama", config={"num_hidden_layers": 1, "hidden_size": 64, "vocab_size": 256})
+    usual, state = random_model(config), torch.get_rng_state()
+    with WithoutRandomWeights():
+        blank = random_model(config)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(dict(blank.named_buffers()), dict(usual.named_buffers()), rtol=0, atol=0)
