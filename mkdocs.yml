@@ -53,6 +53,7 @@ nav:
   - Reference:
       - Glossary: reference/glossary.md
       - Method: reference/method.md
+      - Tests of the claims: reference/claims.md
       - Configuration: reference/configuration.md
       - Faults: reference/faults.md
       - Models: reference/models.md

@@ -69,7 +69,7 @@ def guard_trials(trials: pd.DataFrame, guarded: pd.DataFrame) -> pd.DataFrame:
 def _false_alarms(trials: pd.DataFrame, pairs: int) -> Finding:
     """Not from the faulted runs, whose batches are the very ones that set the thresholds."""
     if trials.empty:
-        return Finding("-", NOT_RUN, note="needs `trainsdc false-alarms -m experiment=false_alarms`")
+        return Finding("-", NOT_RUN, note="needs `trainsdc false-alarms -m` on the same model")
 
     def verdict(times: int) -> str:
         rate = clustered_share_interval([*trials["false_alarms"]] * times, [*trials["steps"]] * times)

@@ -48,7 +48,8 @@ def _print_claims(contents: StoreContents, form: str) -> None:
     tested = claims[claims["verdict"] != NOT_RUN]
     for number, rows in claims.groupby("number"):
         print(textwrap.fill(f"{number}. {rows['claim'].iloc[0]}", 110))
-        for row in tested[tested["number"] == number].itertuples():
+        # A claim without faults is the same for both pools.
+        for row in tested[tested["number"] == number].drop_duplicates(["model", "ours", "note"]).itertuples():
             print(f"   {format_cell(row.model)}, {row.bit_pool}: {row.verdict}. {row.ours}")
             details = {"training seeds": row.seeds, "by kl": row.kl, "controls": row.controls, "note": row.note}
             for name in filter(details.get, details):
