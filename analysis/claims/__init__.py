@@ -12,7 +12,7 @@ from trainsdc.analysis.store.contents import StoreContents, StorePath
 
 POOLS = ("no_top_exponent", "any")
 BY_CONSTRUCTION = 8  # It checks the code, and counts in no tally of findings.
-_SEEDS = "'train.seed=range(10)' 'fault.seed=${train.seed}0,${train.seed}1'"
+_SEEDS = "'train.seed=range(1,11)' 'fault.seed=${train.seed}0,${train.seed}1'"
 _COLUMNS = ("ours", "verdict", "pairs", "note", "seeds", "kl", "controls")
 
 # The claim, the paper's figure where it gives one, the test, and the experiment that feeds it.

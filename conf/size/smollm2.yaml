@@ -3,6 +3,7 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M
 train:
+  seed: 1  # Not 0, since fault.seed begins with it.
   precision: bf16
   mode: packed
   checkpoint_step: 10
