@@ -41,7 +41,10 @@ STAND_INS = [
     (r"^trainsdc run .*hydra/launcher=.*", r"\g<0> --dry-run", "test_slurm.py submits to a real Slurm"),
     (r"\btrainsdc run .*experiment=paper_.*", r"\g<0> --dry-run", "the paper's size"),
     (r"model\.path=HuggingFaceTB/SmolLM2-135M(?!\S)", "model.path=deep-model", "a large model from the hub"),
-    (r"experiment=smollm2$", r"\g<0> model.path=my-model fault.layer=1", "a large model from the hub"),
+    (r"(experiment=k_series) train\.device=cuda$", r"\1 model.path=my-model model.revision=null", "the hub, and a GPU"),
+    (r"experiment=modules_smollm2$", r"\g<0> model.path=deep-model --dry-run", "a large model from the hub"),
+    (r"^scripts/reproduce( --all| --draw| --power)?$", r"\g<0> --help", "test_shipped.py tests their parts"),
+    (r"^trainsdc (results|report) docs/results/reproduction\b", r"trainsdc \1 results", "test_shipped.py reads them"),
     (r"experiment=map_smollm2\b", r"\g<0> model.path=my-model", "a large model from the hub"),
     (r"experiment=confirm_pythia\b", r"\g<0> model.path=my-model 'fault.steps=[0]'", "a large model from the hub"),
     (r"^python scripts/contrast\.py STORE optimizers$", r"\g<0> --help", "test_contrast.py runs it"),
@@ -108,7 +111,7 @@ SIZES = {
     "harmful_faults.py": {"train.precision": "bf16"},
     "tune_rivals.py": {"train.checkpoint_step": "17", "train.lead_in": "17", "model.config.num_hidden_layers": "1"},
 }
-STORES = ("results", "results/reproduce", "results-from-a", "results-from-b", "STORE", "scratch/paper")
+STORES = ("results", "results-from-a", "results-from-b", "STORE", "scratch/paper")
 SNIPPETS = pages.distinct_snippets()
 
 

@@ -82,7 +82,8 @@ CLAIMS = (
 
 def findings_of(evidence: Evidence) -> Iterator[tuple[int, str | None, str, Finding]]:
     """Each claim's number, with its finding for each model and bit pool. Models are never pooled."""
-    parts = {(model, pool): evidence.of(model, pool) for model in evidence.models or [None] for pool in POOLS}
+    models: list[str | None] = [*evidence.models] or [None]
+    parts = {(model, pool): evidence.of(model, pool) for model in models for pool in POOLS}
     for number, (_, _, test, _) in enumerate(CLAIMS, 1):
         yield from ((number, model, pool, test(part)) for (model, pool), part in parts.items())
 

@@ -1,4 +1,4 @@
-"""Every figure of the docs that shows measurements, from the shipped results."""
+"""The docs' figures, from the shipped results."""
 
 import sys
 from collections.abc import Iterator
@@ -41,12 +41,15 @@ def figures() -> Iterator[tuple[str, Figure]]:
     yield "risk", plot_risk(list(dict(sorted(contents.profiles.values(), key=lambda named: named[0])).items()))
     traces = contents.all_traces.query("model == 'SmolLM2-135M' and fault_seed == 10")
     yield "smollm2_trace", plot_traces(pd.concat(traces[traces["module"] == name] for name in ("q_proj", "v_proj")))
-    widths = {model: found.shown for (number, model), found in shipped.findings("width").items() if number == 1}
-    yield "width", plot_runs(widths, ["kl"])
     for name, (results, section, words) in FROM_REPORTS.items():
-        pictures = [part for part in SECTIONS[section](shipped.store(results)).parts if isinstance(part, Picture)]
-        yield name, next(picture.figure for picture in pictures if words in picture.caption)
-    yield "checker_recall", plot_curves(pd.read_csv(SHIPPED / "checker_recall.csv"))
+        if (SHIPPED / results).exists():
+            pictures = [part for part in SECTIONS[section](shipped.store(results)).parts if isinstance(part, Picture)]
+            yield name, next(picture.figure for picture in pictures if words in picture.caption)
+    if (SHIPPED / "width").exists():
+        widths = {model: found.shown for (number, model), found in shipped.findings("width").items() if number == 1}
+        yield "width", plot_runs(widths, ["kl"])
+    if (counts := SHIPPED / "checker_recall.csv").exists():
+        yield "checker_recall", plot_curves(pd.read_csv(counts))
 
 
 def _held_k() -> Figure:

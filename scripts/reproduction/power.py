@@ -105,7 +105,8 @@ def holds(scenario: str, worlds: int) -> dict[int, float]:
     rng, counts = np.random.default_rng(list(SCENARIOS).index(scenario)), Counter[int]()
     own, other = SCENARIOS[scenario]
     for _ in range(worlds):
-        evidence = together(world(own, rng), world(other, rng, OTHER)).of(TESTED, POOL)
+        evidence = world(own, rng) if other == 1 else together(world(own, rng), world(other, rng, OTHER))
+        evidence = evidence.of(TESTED, POOL)
         counts.update(number for number in FINDINGS if CLAIMS[number - 1][2](evidence).verdict == HOLDS)
     return {number: 100 * counts[number] / worlds for number in FINDINGS}
 

@@ -42,6 +42,20 @@ def verdicts() -> Rows:
             yield {"": number, "Claim": claim, **found}
 
 
+def runs() -> Rows:
+    store = shipped.store()
+    for model, finished in store.finished.groupby("model", sort=False):
+        packed = finished["train.mode"] == "packed"
+        yield {
+            "Model": model,
+            "Training seeds, claims 1 to 6": finished.loc[packed, "train_seed"].nunique(),
+            "Claims 7 to 10": finished.loc[~packed, "train_seed"].nunique(),
+            "Full runs": len(finished),
+            "Screened faults": (shipped.screened()["model"] == model).sum(),
+            "Traces": store.all_traces.loc[store.all_traces["model"] == model, "trace_id"].nunique(),
+        }
+
+
 def claim(number: int) -> Rows:
     for (at, model), finding in shipped.findings().items():
         if at == number:
@@ -146,7 +160,8 @@ def width() -> Rows:
 
 
 TABLES: dict[str, Callable[[], Rows]] = {
-    **{make.__name__: make for make in (verdicts, error_rates, lost_updates, operations, misses, ablation, width)},
+    **{make.__name__: make for make in (verdicts, runs, error_rates, lost_updates, operations, misses)},
+    **{make.__name__: make for make in (ablation, width)},
     **{f"claim_{number}": partial(claim, number) for number in range(1, len(CLAIMS) + 1)},
 }
 

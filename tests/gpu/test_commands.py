@@ -30,7 +30,7 @@ ON_GPU = [
 ]
 NO_DROPOUT = "model.config.attention_dropout=0"  # Each kind of device draws it in its own way.
 OUTAGES = [name for name, fault in FAULTS.all().items() if issubclass(fault, Outage)]
-CORRUPTIONS = [name for name in FAULTS.names() if name not in OUTAGES]
+CORRUPTIONS = [name for name in FAULTS.names() if name not in (*OUTAGES, "drop")]
 
 
 @pytest.fixture
@@ -57,6 +57,11 @@ def test_a_fault_strikes_both_phases(on_gpu, store, fault):
     rows = on_gpu("-m", f"fault={fault}", "fault.module=v_proj", "fault.phase=forward,backward", "fault.rate=1").rows
     assert [row["events"] > 0 and row["weight_l2"] > 0 for row in rows] == [True, True]
     assert set(load_events(store)["dtype"]) == {"bfloat16"}
+
+
+def test_the_control_drops_its_updates(on_gpu):
+    row = on_gpu("fault=drop").row
+    assert row["lost_updates"] == row["events"] > 0 and row["status"] == "ok"
 
 
 @pytest.mark.parametrize("target", OF_PARAMETERS)

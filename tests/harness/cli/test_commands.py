@@ -33,7 +33,7 @@ def test_a_command_spells_its_flags_as_the_others_do(name):
     for flag, action in flags.items():
         assert SHORT[flag] in action.option_strings if flag in SHORT else re.fullmatch(r"-(-[a-z]+)+", flag)
         assert action.nargs not in ("+", "*") or action.metavar in ("PATH", "FILE")
-    if name != "report":
+    if name not in ("report", "archive"):
         assert (flags["--format"].choices, flags["--format"].default) == (("table", "csv", "json"), "table")
     if "store" in (arguments := [action.dest for action in parser._actions if not action.option_strings]):
         assert (parser.read([]).store, parser.read(["~/a"]).store) == (Path("results"), Path.home() / "a")

@@ -116,7 +116,8 @@ def test_hydras_sweep_syntax():
 
 def test_the_command_line_overrules_an_experiments_sweep():
     configs = compose_runs(["experiment=demo", "fault.module=v_proj", "fault.seed=3,4"], multirun=True)
-    assert len(configs) == 6 and {config.fault.placement.module for config in configs} == {"v_proj"}
+    modules = [config.fault.placement.module for config in configs]
+    assert modules == ["v_proj"] * 6 + ["summed_gradient"] * 2  # The control that drops updates has no module to set.
 
 
 def test_a_users_own_configs(tmp_path):

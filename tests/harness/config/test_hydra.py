@@ -146,7 +146,7 @@ def test_cfg(cli):
     assert job["fault"]["seed"] == "${train.seed}" and "hydra" not in job
     assert shown("--cfg", "job", "--resolve")["fault"]["seed"] == shown("--cfg")["fault"]["seed"] == 7
     assert shown("-c", "job", "-p", "train")["seed"] == shown("--cfg=job", "--package", "train.seed") == 7
-    assert len(shown("--cfg", "job", "experiment=demo")["sweep"]) == 2
+    assert len(shown("--cfg", "job", "experiment=demo")["sweep"]) == 3
     assert list(shown("--cfg", "hydra")) == ["hydra"]
     assert shown("--cfg", "all", "--resolve", "store=mine")["hydra"]["sweep"]["dir"] == "mine"
     assert shown("--cfg", "job", "store=${oc.env:NOT_SET_ANYWHERE}")["store"] == "${oc.env:NOT_SET_ANYWHERE}"

@@ -8,8 +8,8 @@ from trainsdc.analysis import load_results, load_steps
 from trainsdc.analysis.stats.metrics import is_lost
 from trainsdc.analysis.store.records import read_document, write_document
 
-# The gradient's norm grows about a hundredfold, and stays finite.
-HUGE = ("fault.module=down_proj", "fault.phase=backward", "fault.bits=1", "fault.bit_pool=[10]", "fault.elements=50%")
+# The gradient gets far longer, and stays finite.
+HUGE = ("fault=noise", "fault.scale=1e6", "fault.module=down_proj", "fault.phase=backward", "fault.elements=50%")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.nn.utils import parameters_to_vector
 
 from support import small_model
 from trainsdc.analysis import load_events, load_results, load_steps
+from trainsdc.analysis.stats.metrics import lost_updates
 from trainsdc.analysis.store.records import WEIGHTS
 from trainsdc.analysis.tables.recall import recall
 from trainsdc.checkpoint.files import LOGITS, PREDICTIONS
@@ -68,8 +69,8 @@ def test_the_held_out_metrics_are_plain_pytorchs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("skipped", "saturated"), [({0, 1, 2}, True), ({0, 1}, False), ({0, 4, 5}, False)])
 def test_a_run_is_saturated_if_over_half_of_its_faulty_steps_were_skipped(skipped, saturated):
-    steps = [{"loss": 1.0, "faulty": step < 4, "skipped": step in skipped} for step in range(6)]
-    assert _counts(steps, [], [])["saturated"] == saturated
+    steps = [{"grad_norm": 1.0, "faulty": step < 4, "skipped": step in skipped} for step in range(6)]
+    assert lost_updates(steps, steps, clip=1)["saturated"] == saturated
 
 
 def test_false_alarms_are_counted_by_the_step():
