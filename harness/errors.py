@@ -5,6 +5,7 @@ from typing import Any
 
 from trainsdc.injectors.errors import InjectionError
 
+SMALLER = "choose a smaller model, lower train.batch_size or train.seq_len, or set train.activation_checkpointing=true"
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 

@@ -8,7 +8,6 @@ from trainsdc.injectors.modules.sites import INSIDE_ATTENTION
 from trainsdc.models.shapes import ModelShapes
 
 PROCESS_BYTES = 400e6
-SMALLER = "choose a smaller model, lower train.batch_size or train.seq_len, or set train.activation_checkpointing=true"
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from trainsdc.distributed.launch import this_process
-from trainsdc.errors import ConfigError
+from trainsdc.errors import SMALLER, ConfigError
 from trainsdc.host import available_memory
 from trainsdc.models.environment import require_cuda
-from trainsdc.runs.cost import PROCESS_BYTES, SMALLER, Cost
+from trainsdc.runs.cost import PROCESS_BYTES, Cost
 from trainsdc.runs.identity import Run
 from trainsdc.scheduling.tasks import Task
 

@@ -21,9 +21,8 @@ import torch
 
 from trainsdc.analysis.store.records import StoreError
 from trainsdc.checkpoint import stopping
-from trainsdc.errors import ConfigError, GuardError, RunError, out_of_memory
+from trainsdc.errors import SMALLER, ConfigError, GuardError, RunError, out_of_memory
 from trainsdc.injectors.errors import InjectionError, one_line
-from trainsdc.runs.cost import SMALLER
 from trainsdc.scheduling.plugins import WithRegistered
 
 
