@@ -44,7 +44,7 @@ class Incident:
 
     def __str__(self) -> str:
         uuid = f" ({self.device_uuid})" if self.device_uuid else ""
-        since = "This is its first" if self.since == self.step else f"It has been wrong since step {self.since}"
+        since = "It began in this step" if self.since == self.step else f"It has been wrong since step {self.since}"
         if self.kind != "transient" and self.unchecked_steps:
             since += f", and the {self.unchecked_steps} steps before this one were not checked"
         outcome = f"The result was repaired by {self.repair}" if self.repaired else "The result was NOT repaired"

@@ -46,7 +46,7 @@ def add_probe_flags(parser: Parser) -> None:
 
 def add_replay_flags(parser: Parser) -> None:
     add, runs = parser.add_argument, within(count, FEWEST_RUNS, MOST_RUNS)
-    add("file", type=path, metavar="FILE", help="a file from the folder of Checker(evidence=...)")
+    add("files", type=path, nargs="+", metavar="FILE", help="from the folder of Checker(evidence=...)")
     add("--device", type=typed(_devices), default=(), metavar="DEVICE,...", help=_DEVICES)
     add("--runs", type=typed(runs), default=REPLAYS, metavar="N", help=f"how often to run it; default: {REPLAYS}")
     add_format(parser)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 from trainsdc.analysis.tables.cells import format_cell
 from trainsdc.checker.evidence.loading import Evidence, load_evidence
@@ -29,7 +30,22 @@ def execute(args: Namespace) -> int:
     for device in (devices := chosen_devices(settings)):
         if reason := why_absent(device):
             raise ConfigError(f"--device {device}: {reason}")
-    evidence, recorded_wrong = load_evidence(args.file), list[bool]()
+    rows = [row for file in args.files for row in _replay(file, devices, settings, args.format)]
+    if tested := [row for row in rows if row.runs]:
+        print_remark("", args.format)
+        print_rows([asdict(row) for row in tested], (*["case"] * (len(args.files) > 1), *_COLUMNS), args.format)
+        print_remark("\n" + "\n".join(map(format_cell, _closing(args.files, tested))), args.format)
+    untested = len(tested) < len(rows)
+    return exits.FAILED if any(row.status == FAULT for row in rows) else exits.UNABLE if untested else exits.DONE
+
+
+def _replay(file: Path, devices: Sequence[str], settings: Settings, form: str) -> list[Row]:
+    """A file that cannot be used must not hide a fault that another one shows."""
+    try:
+        evidence, recorded_wrong = load_evidence(file), list[bool]()
+    except (ConfigError, OSError) as error:
+        print_error(error)
+        return [Row("", "")]
 
     def work(row: Row) -> Iterator[Row]:
         with deterministic(True):
@@ -37,16 +53,14 @@ def execute(args: Namespace) -> int:
             recorded_wrong.append(replay.recorded_was_wrong())
             yield run_case(row, replay.case, settings)
 
-    jobs = [Job(row := Row(device, ""), partial(work, row)) for device in devices]
+    jobs = [Job(row := Row(device, "", file.name), partial(work, row)) for device in devices]
     rows = [row for job in jobs for row in job.rows()]
-    untested = [row for row in rows if not row.runs]
-    for row in untested:
-        print_error(format_cell(f"{args.file} cannot be replayed on {row.device}. {row.detail}"))
-    if tested := [row for row in rows if row.runs]:
-        print_remark(format_cell(_origin(evidence, any(recorded_wrong))) + "\n", args.format)
-        print_rows([asdict(row) for row in tested], _COLUMNS, args.format)
-        print_remark("\n" + "\n".join(map(format_cell, _closing(evidence, tested))), args.format)
-    return exits.FAILED if any(row.status == FAULT for row in rows) else exits.UNABLE if untested else exits.DONE
+    for row in rows:
+        if not row.runs:
+            print_error(format_cell(f"{file} cannot be replayed on {row.device}. {row.detail}"))
+    if any(row.runs for row in rows):
+        print_remark(format_cell(_origin(evidence, any(recorded_wrong))), form)
+    return rows
 
 
 def _origin(evidence: Evidence, wrong: bool) -> str:
@@ -58,11 +72,11 @@ def _origin(evidence: Evidence, wrong: bool) -> str:
     )
 
 
-def _closing(evidence: Evidence, rows: Sequence[Row]) -> Iterator[str]:
+def _closing(files: Sequence[Path], rows: Sequence[Row]) -> Iterator[str]:
     if faulty := [row for row in rows if row.status == FAULT]:
         yield from (f"FAULT: {row.explanation}" for row in faulty)
-        yield "Take the device out of service. This file reproduces its error."
+        yield "Take the device out of service. The evidence reproduces its error."
     else:
-        devices = ",".join(row.device for row in rows)
+        devices = ",".join(dict.fromkeys(row.device for row in rows))
         yield "PASS: Every run gave the right answer. A fault that comes and goes may need longer to show:"
-        yield f"  trainsdc probe --device {devices} --evidence {shlex.quote(str(evidence.path))} --soak 1h"
+        yield f"  trainsdc probe --device {devices} --evidence {shlex.join(map(str, files))} --soak 1h"

@@ -46,6 +46,16 @@ def test_the_exit_code_is_the_devices_own(cli, file):
         assert cli("replay", file).code == 1
 
 
+def test_a_folder_of_evidence_is_replayed_whole_and_a_damaged_file_hides_no_fault(cli, file, tmp_path):
+    (other := tmp_path / "other").write_bytes(file.read_bytes())
+    (cut := tmp_path / "cut").write_bytes(file.read_bytes()[:-9])
+    both = cli("replay", file, other, "--format=json")
+    assert both.code == 0 and [row["case"] for row in json.loads(both.out)] == [file.name, "other"]
+    assert cli("replay", cut, file).code == 2
+    with Device(stuck_column):
+        assert cli("replay", cut, file).code == 1
+
+
 def test_the_recorded_result_decides_nothing(cli, file):
     rewrite(file, lambda _, tensors: tensors.update({"2": tensors["0"] @ tensors["1"]}))
     outcome = cli("replay", file)
