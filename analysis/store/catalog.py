@@ -20,7 +20,7 @@ from trainsdc.analysis.store.records import (
 
 log = logging.getLogger(__name__)
 
-_LEFT_OUT = "%s, and is left out. Repeat the `trainsdc run` command to rebuild it."
+_LEFT_OUT = "%s, and is left out until a repeat of its `trainsdc run` command rebuilds it."
 
 
 @dataclass(frozen=True)
