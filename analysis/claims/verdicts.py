@@ -78,6 +78,8 @@ def judge(values: pd.Series, scale: Scale, wording: str, used: pd.DataFrame) -> 
         verdict, note = FAILS, "reversed"
     elif estimate.high < scale.material:
         verdict, note = FAILS, f"{scale.material:g}{'x' * scale.logarithmic} or more is ruled out"
+    elif estimate.value == scale.none == scale.material:
+        verdict, note = INCONCLUSIVE, "the estimate is at the limit, so no number of runs is sure to decide it"
     else:
         seeds = _seeds_to_decide(values, estimate, scale)
         verdict = INCONCLUSIVE

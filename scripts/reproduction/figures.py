@@ -42,14 +42,11 @@ def figures() -> Iterator[tuple[str, Figure]]:
     traces = contents.all_traces.query("model == 'SmolLM2-135M' and fault_seed == 10")
     yield "smollm2_trace", plot_traces(pd.concat(traces[traces["module"] == name] for name in ("q_proj", "v_proj")))
     for name, (results, section, words) in FROM_REPORTS.items():
-        if (SHIPPED / results).exists():
-            pictures = [part for part in SECTIONS[section](shipped.store(results)).parts if isinstance(part, Picture)]
-            yield name, next(picture.figure for picture in pictures if words in picture.caption)
-    if (SHIPPED / "width").exists():
-        widths = {model: found.shown for (number, model), found in shipped.findings("width").items() if number == 1}
-        yield "width", plot_runs(widths, ["kl"])
-    if (counts := SHIPPED / "checker_recall.csv").exists():
-        yield "checker_recall", plot_curves(pd.read_csv(counts))
+        pictures = [part for part in SECTIONS[section](shipped.store(results)).parts if isinstance(part, Picture)]
+        yield name, next(picture.figure for picture in pictures if words in picture.caption)
+    widths = {model: found.shown for (number, model), found in shipped.findings("width").items() if number == 1}
+    yield "width", plot_runs(widths, ["kl"])
+    yield "checker_recall", plot_curves(pd.read_csv(SHIPPED / "checker_recall.csv"))
 
 
 def _held_k() -> Figure:

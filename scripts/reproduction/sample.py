@@ -21,8 +21,6 @@ LOSS_TOLERANCE, KL_FACTOR = 0.05, 2.0
 def commands() -> list[str]:
     """Without bf16 in the processor, SmolLM2 would take hours."""
     models = ["pythia", "smollm2"] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ["pythia"]
-    if not (models := [name for name in models if any(SHIPPED.glob(f"reproduction/{name}-modules-01*"))]):
-        raise SystemExit("error: The shipped runs are in bf16, which this processor lacks. Use one that has it.")
     faults = ("fault.module=q_proj,v_proj", "fault=drop")
     return [f"run -m {settings(model, 1)} {fault}" for model in models for fault in faults]
 

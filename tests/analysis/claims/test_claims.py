@@ -12,7 +12,7 @@ from trainsdc.analysis.claims.characterization import QK
 from trainsdc.analysis.claims.contrasts import compare
 from trainsdc.analysis.claims.evidence import gather
 from trainsdc.analysis.claims.protection import guard_trials
-from trainsdc.analysis.claims.verdicts import RATIO, judge
+from trainsdc.analysis.claims.verdicts import RATIO, Scale, judge
 from trainsdc.analysis.store.contents import StoreContents
 from trainsdc.analysis.store.schema import K_COLUMN
 
@@ -130,6 +130,12 @@ def test_a_verdict_needs_the_whole_interval(values, verdict, note):
     used = pd.DataFrame({"train_seed": list(range(len(values))) * 2, "fault_seed": 0})
     finding = judge(pd.Series(values), RATIO, "{}", used)
     assert (finding.verdict, finding.note) == (verdict, note)
+
+
+def test_an_estimate_at_a_claims_only_limit_names_no_number_of_runs():
+    used = pd.DataFrame({"train_seed": range(6), "fault_seed": 0})
+    finding = judge(pd.Series([10, 20, 25, 25, 30, 40]), Scale(25, 25), "{}", used)
+    assert finding.verdict == "inconclusive" and "at the limit" in finding.note
 
 
 def test_the_controls_of_the_same_baselines_stand_beside_a_verdict(true):
