@@ -234,7 +234,7 @@ PROGRAMS["pytest"] = run_tests
 
 def furnish(home):
     """With the scripts, an environment, and every file that a command names."""
-    for folder in ("scripts", "examples", ".ci"):
+    for folder in ("scripts", "examples", ".ci", "docs/results/leaderboard_operators"):
         shutil.copytree(ROOT / folder, home / folder)
     for script, edits in EDITS.items():
         text = (home / script).read_text()
@@ -248,7 +248,7 @@ def furnish(home):
     python3("-m", "venv", home / ".venv")
     for name in PROGRAMS:
         shell.install(home / ".venv/bin" / name, name)
-    for name in ("bash", "dirname", "mkdir", "realpath", "rm"):
+    for name in ("bash", "cp", "dirname", "mkdir", "realpath", "rm"):
         (home / ".venv/bin" / name).symlink_to(shutil.which(name))
     for folder in ("conf/tuned", "harness/protections/rivals/learned", "probe-JOBID"):
         (home / folder).mkdir(parents=True)

@@ -1,12 +1,15 @@
 """The results in docs/results, and all that the docs take from them."""
 
+import io
 import re
 import shutil
 import tarfile
 
 import figures
+import pandas as pd
 import pytest
 import sample
+import shipped
 import tables
 from design import PARTS, SHIPPED
 
@@ -14,6 +17,7 @@ from pages import ROOT
 from trainsdc.analysis.store.archives import SUFFIX
 from trainsdc.analysis.store.contents import StoreContents
 from trainsdc.analysis.store.records import read_document, write_document
+from trainsdc.analysis.tables.recovery import localization, recovery_runs
 
 FINDINGS = ROOT / "docs/findings/reproduction.md"
 ESTIMATE = re.compile(r"[-+.\de]+ \[[-+.\de]+, [-+.\de]+\]")
@@ -61,3 +65,35 @@ def test_a_repeated_run_must_have_the_same_bits_on_the_same_processor(filled, tm
     write_document(path, record)
     [row] = sample.compare(StoreContents(again), StoreContents(filled))
     assert row["verdict"] == verdict
+
+
+def table_after(page, words):
+    """The cells of the table whose heading starts with these words."""
+    text = (ROOT / "docs/findings" / page).read_text()
+    lines = text[text.index(f"| {words}") :].partition("\n\n")[0].splitlines()[2:]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+
+
+def test_the_table_of_defences_has_the_shipped_figures_at_width_64(cli):
+    printed = cli("results", SHIPPED / "leaderboard_operators", "--view=leaderboard", "--format=csv").out
+    board = pd.read_csv(io.StringIO(printed))
+    rows = table_after("defences.md", "Defence | Transient")[1:]
+    assert len(rows) == board["defence"].nunique() - 1  # Skipping shares a row.
+    for name, *cells in rows:
+        defence = re.search("`(.*?)`", name)[1].replace(
+            "sdcguard", f"sdcguard, sdcguard.every={20 if '20' in name else 1}"
+        )
+        stated = [[float(number) for number in re.findall(r"[\d.]+", cells[column])] for column in (0, 2, 4, 5)]
+        recall, damage = zip(*stated, strict=True)
+        found = board[board["defence"] == defence]
+        assert list(recall) == found["recall"].round().tolist()
+        assert damage == pytest.approx(found["abs_d_final_norm"].tolist(), rel=0.05)
+
+
+def test_the_table_of_detection_has_the_shipped_delays():
+    contents = shipped.store("detection")
+    runs = recovery_runs(contents.results).dropna(subset="fault.probability")
+    delays = localization(runs, contents.incidents(runs["run_id"]))
+    delays = delays.pivot(index="recovery.cross_check", columns="fault.probability", values="delay")
+    rows = table_after("recovery.md", "`recovery.cross_check` | Passes added")
+    assert [[float(cell.replace("Not found", "inf")) for cell in row[2:]] for row in rows] == delays.to_numpy().tolist()

@@ -59,6 +59,7 @@ def attenuation(evidence: Evidence) -> Finding:
     # A trace lists only what comes after its fault. A parallel block has no write-back but its output.
     runs = traces[traces["at_module"].isin(["attn_residual", "block_output"]) & traces["module"].isin([*QK, *VISIBLE])]
     runs = largest_sweep(runs.drop_duplicates("trace_id"), ["module"])
+    runs = runs.sort_values("module", key=lambda names: names.map([*QK, *VISIBLE].index), kind="stable")
     errors = runs["r"].fillna(math.inf)  # An error that is not finite is as visible as an error can be.
     runs = runs.assign(r=errors, spoiled=errors == math.inf, kl=math.nan)
     finding = compare(runs, "r", VISIBLE, QK)

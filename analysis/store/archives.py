@@ -4,6 +4,7 @@ import atexit
 import hashlib
 import io
 import lzma
+import os
 import shutil
 import tarfile
 import tempfile
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainsdc.analysis.store.catalog import document_or_none, intact_record, require_store
+from trainsdc.analysis.store.joining import covers, disagreement
 from trainsdc.analysis.store.records import EVENTS, FAILURE, MARKER, RECORD, REQUEST, StoreError, document_text
 from trainsdc.analysis.writing import check_writable, write_file
 
@@ -86,13 +88,29 @@ def _plain_table(path: Path) -> bytes:
 def _unpacked(versions: tuple[tuple[Path, int], ...]) -> Path:
     folder, size = Path(tempfile.mkdtemp(prefix="trainsdc-")), 0
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for path, _ in versions:
+    for number, (path, _) in enumerate(versions):
         try:
             with tarfile.open(path, "r|xz") as archive:
                 for member in archive:
                     if (size := size + member.size) > MOST_BYTES:
                         raise StoreError(f"{path} unpacks to over {MOST_BYTES // 10**9} GB. Unpack it with tar.")
-                    archive.extract(member, folder, filter="data")
+                    archive.extract(member, folder / str(number), filter="data")
         except (tarfile.TarError, lzma.LZMAError, EOFError) as error:
             raise StoreError(f"{path} is damaged ({error}). Copy it again, or repeat `trainsdc archive`.") from None
-    return folder
+        if number:
+            _join(folder / str(number), folder / "0", path)
+    return folder / "0"
+
+
+def _join(source: Path, target: Path, archive: Path) -> None:
+    require_store(source)
+    for theirs in (folder for kind in _KINDS for folder in list(source.glob(f"{kind}/*/"))):
+        ours = target / theirs.relative_to(source)
+        if own := intact_record(ours, warning=None):
+            record = intact_record(theirs)
+            if record and (how := disagreement(record, own)):
+                raise StoreError(f"{archive} and an archive beside it have {how}. Move it to a folder of its own.")
+            if not record or covers(own, record):
+                continue
+        shutil.rmtree(ours, ignore_errors=True)
+        os.renames(theirs, ours)

@@ -112,6 +112,7 @@ def operations() -> Rows:
                 "Operations in": name,
                 "Faults": len(cell),
                 "Lost updates, %": f"{share_interval(cell['lost'].sum(), len(cell))}",
+                "Not finite": (cell["outcome"] == "nonfinite").sum(),
                 "Median `update_error`": f"{median_interval(cell['update_error'])}",
             }
 

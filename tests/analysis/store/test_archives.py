@@ -1,4 +1,5 @@
 import io
+import shutil
 import tarfile
 
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 
 from trainsdc.analysis import StoreError, load_events, load_results, load_steps
 from trainsdc.analysis.store import archives
+from trainsdc.analysis.store.records import read_document, write_document
 
 
 @pytest.fixture
@@ -35,6 +37,17 @@ def test_a_folder_of_archives_is_one_store_that_nothing_is_written_into(
     for refused in (run(f"store={archive.parent}"), cli("merge", archive.parent, "--into", "new")):
         assert refused.code == 2 and "holds archives" in refused.err
     assert len(list(archive.parent.iterdir())) == 2
+
+
+def test_archives_whose_baselines_disagree_are_not_read_together(archive, cli, filled, tmp_path):
+    elsewhere = shutil.copytree(filled, tmp_path / "elsewhere")
+    [path] = elsewhere.glob("baselines/*/record.json")
+    record = read_document(path)
+    record["envelope"]["e_max"] += 1
+    write_document(path, record)
+    cli("archive", elsewhere, "-o", archive.with_name("second.runs.tar.xz"))
+    refused = cli("results", archive.parent)
+    assert refused.code == 2 and "second.runs.tar.xz" in refused.err and "different numbers" in refused.err
 
 
 def test_a_cut_archive_is_named(archive, cli):
