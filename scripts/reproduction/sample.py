@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from design import SHIPPED, settings
+from design import SEEDS, SHIPPED, settings
 from parts import run_commands
 
 from trainsdc.analysis.store.contents import StoreContents
@@ -19,10 +19,12 @@ LOSS_TOLERANCE, KL_FACTOR = 0.05, 2.0
 
 
 def commands() -> list[str]:
-    """Without bf16 in the processor, SmolLM2 would take hours."""
-    models = ["pythia", "smollm2"] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ["pythia"]
+    """The first and the last seed were trained on different processors."""
+    starts = [("pythia", SEEDS[0]), ("pythia", SEEDS[-1])]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Without it, SmolLM2 is ten times slower.
+        starts.append(("smollm2", SEEDS[0]))
     faults = ("fault.module=q_proj,v_proj", "fault=drop")
-    return [f"run -m {settings(model, 1)} {fault}" for model in models for fault in faults]
+    return [f"run -m {settings(model, seed)} {fault}" for model, seed in starts for fault in faults]
 
 
 def compare(again: StoreContents, shipped: StoreContents) -> list[dict[str, Any]]:
@@ -37,7 +39,7 @@ def compare(again: StoreContents, shipped: StoreContents) -> list[dict[str, Any]
         exact, close = gap == 0 and kl[0] == kl[1], gap <= LOSS_TOLERANCE and max(kl) <= KL_FACTOR * min(kl)
         verdict = "the same bits" if exact else "within the tolerance" if close and not alike else "differs"
         figures = {"largest gap in loss": gap, "kl": kl[0], "shipped kl": kl[1], "same processor and versions": alike}
-        rows.append({**run[["model", "fault", "module"]], **figures, "verdict": verdict})
+        rows.append({**run[["model", "train_seed", "fault", "module"]], **figures, "verdict": verdict})
     return rows
 
 
