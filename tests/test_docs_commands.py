@@ -42,7 +42,7 @@ STAND_INS = [
     (r"\btrainsdc run .*experiment=paper_.*", r"\g<0> --dry-run", "the paper's size"),
     (r"model\.path=HuggingFaceTB/SmolLM2-135M(?!\S)", "model.path=deep-model", "a large model from the hub"),
     (r"(experiment=k_series) train\.device=cuda$", r"\1 model.path=my-model model.revision=null", "the hub, and a GPU"),
-    (r"experiment=modules_smollm2$", r"\g<0> model.path=deep-model --dry-run", "a large model from the hub"),
+    (r"experiment=modules_smollm2$", r"\g<0> model.path=deep-model train.seq_len=256 --dry-run", "the hub"),
     (r"^scripts/reproduce( --all| --draw| --power)?$", r"\g<0> --help", "test_shipped.py tests their parts"),
     (r"^trainsdc (results|report) docs/results/reproduction\b", r"trainsdc \1 results", "test_shipped.py reads them"),
     (r"experiment=map_smollm2\b", r"\g<0> model.path=my-model", "a large model from the hub"),
