@@ -9,7 +9,7 @@ ONE_OF_EACH_GRID = ["fault.seed=0", "fault.module=v_proj", "fault.phase=forward"
 # Hydra composes each choice of groups anew, and the leaderboard has a hundred.
 OWN = {"leaderboard": ["protection=zclip"], "vulnerability": ["model.path=mine", "data.path=notes.txt"]}
 OWN |= {key: ["protection=sdcguard"] for key in ["leaderboard_operators", "leaderboard_wide"]}
-OWN["map_pretrained"] = OWN["vulnerability"]
+OWN["map_pretrained"] = ["model.path=mine"]
 
 
 @pytest.mark.parametrize("name", options("experiment"))
