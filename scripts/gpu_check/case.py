@@ -5,6 +5,7 @@ a case imports torch and trainsdc inside `run`, where this is paid for.
 """
 
 import json
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -47,3 +48,4 @@ def share_of(name: str) -> float:
 
 if __name__ == "__main__":
     import_module(f"cases.{sys.argv[1]}").run(Check(Path(sys.argv[2]), float(sys.argv[3]), "--rehearsal" in sys.argv))
+    os._exit(0)  # Autograd's thread aborts an orderly exit if it is still releasing the last backward pass.
