@@ -19,7 +19,7 @@ sweep:
     fault.rate: 0.1
   - {<<: *variant, fault.rate: 0.5, fault.layer: 2}
   - {<<: *variant, fault.rate: 0.5, fault.elements: 1%}
-  - <<: *main  # Sparse, since dense backward faults all lose their update.
+  - <<: *main  # Sparse, since dense backward faults swamp the gradient in any module.
     fault.seed: ${train.seed}0
     fault.phase: forward,backward
     fault.elements: 30
