@@ -6,6 +6,7 @@ import shutil
 import tarfile
 
 import figures
+import numpy as np
 import pandas as pd
 import pytest
 import sample
@@ -65,6 +66,13 @@ def test_a_repeated_run_must_have_the_same_bits_on_the_same_processor(filled, tm
     write_document(path, record)
     [row] = sample.compare(StoreContents(again), StoreContents(filled))
     assert row["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("new", "gap"), [([2, np.nan, 3], 0), ([2.5, np.nan, 3], 0.5), ([2, 9, 3], np.inf), ([2, np.nan], np.inf)]
+)
+def test_a_loss_that_is_not_finite_must_be_so_in_both_runs(new, gap):
+    assert sample.largest_gap(np.array(new), np.array([2, np.nan, 3])) == gap
 
 
 def table_after(page, words):

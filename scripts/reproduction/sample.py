@@ -34,13 +34,20 @@ def compare(again: StoreContents, shipped: StoreContents) -> list[dict[str, Any]
             raise SystemExit(f"error: docs/results has no run {name}. The hub's model or the settings differ.")
         new, old = (contents.entries[name].record.content for contents in (again, shipped))
         alike = all(new["environment"][key] == old["environment"][key] for key in MUST_MATCH)
-        gap = float(np.abs(_losses(again, name) - _losses(shipped, name)).max())
+        gap = largest_gap(_losses(again, name), _losses(shipped, name))
         kl = new["metrics"]["kl"], old["metrics"]["kl"]
         exact, close = gap == 0 and kl[0] == kl[1], gap <= LOSS_TOLERANCE and max(kl) <= KL_FACTOR * min(kl)
         verdict = "the same bits" if exact else "within the tolerance" if close and not alike else "differs"
         figures = {"largest gap in loss": gap, "kl": kl[0], "shipped kl": kl[1], "same processor and versions": alike}
         rows.append({**run[["model", "train_seed", "fault", "module"]], **figures, "verdict": verdict})
     return rows
+
+
+def largest_gap(new: np.ndarray, old: np.ndarray) -> float:
+    """A struck step's loss may not be finite, which is no gap if it is so in both."""
+    if not np.array_equal(finite := np.isfinite(new), np.isfinite(old)):
+        return np.inf
+    return float(np.abs(new[finite] - old[finite]).max(initial=0))
 
 
 def _losses(contents: StoreContents, name: str) -> np.ndarray:
