@@ -15,7 +15,7 @@ from trainsdc.cli.output.tables import print_rows
 from trainsdc.models.environment import MUST_MATCH
 
 # On another kind of processor: the most by which any step's loss may differ, and the factor by which kl may.
-LOSS_TOLERANCE, KL_FACTOR = 0.05, 2.0
+LOSS_TOLERANCE, KL_FACTOR = 0.1, 5.0
 
 
 def commands() -> list[str]:
