@@ -7,11 +7,12 @@ import pandas as pd
 
 from trainsdc.analysis.claims import characterization, protection, scaling
 from trainsdc.analysis.claims.evidence import Evidence, gather
-from trainsdc.analysis.claims.verdicts import Finding
+from trainsdc.analysis.claims.verdicts import NOT_RUN, Finding
 from trainsdc.analysis.store.contents import StoreContents, StorePath
 
 POOLS = ("no_top_exponent", "any")
 BY_CONSTRUCTION = 8  # It checks the code, and counts in no tally of findings.
+_WITHOUT_FAULTS = 7  # It is the same for both bit pools.
 _SEEDS = "'train.seed=range(1,11)' 'fault.seed=${train.seed}0,${train.seed}1'"
 _COLUMNS = ("ours", "verdict", "pairs", "note", "seeds", "kl", "controls")
 
@@ -100,6 +101,14 @@ def claims_of(contents: StoreContents) -> pd.DataFrame:
         row = {"number": number, "claim": claim, "model": model, "bit_pool": pool, "paper": paper}
         rows.append(row | {name: getattr(finding, name) for name in _COLUMNS} | {"command": f"{command} {_SEEDS}"})
     return pd.DataFrame(rows)
+
+
+def with_verdicts(claims: pd.DataFrame) -> pd.DataFrame:
+    """The claim without faults stands under the pools that the model's other claims use, or else under the first."""
+    tested = claims[claims["verdict"] != NOT_RUN]
+    faulted = tested[tested["number"] != _WITHOUT_FAULTS]
+    pools = faulted.groupby("model")["bit_pool"].agg(set)
+    return tested.loc[[row.bit_pool in pools.get(row.model, POOLS[:1]) for row in tested.itertuples()]]
 
 
 def check_claims(store: StorePath = "results") -> pd.DataFrame:

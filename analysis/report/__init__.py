@@ -6,8 +6,7 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from trainsdc.analysis.claims import claims_of
-from trainsdc.analysis.claims.verdicts import NOT_RUN
+from trainsdc.analysis.claims import claims_of, with_verdicts
 from trainsdc.analysis.report.findings import opening
 from trainsdc.analysis.report.parts import MAX_ROWS, Picture, Table
 from trainsdc.analysis.report.sections import SECTIONS
@@ -27,8 +26,8 @@ def write_report(store: StorePath, page: Path, export: Path | None = None) -> li
     if not any(section.parts for section in sections.values()):
         raise StoreError(f"{store} holds nothing to report yet. Try: trainsdc run -m experiment=demo store={store}")
     claims = claims_of(contents)
-    sentences, picture = opening(contents.results, sections, claims)
-    tested = claims[claims["verdict"] != NOT_RUN]
+    tested = with_verdicts(claims)
+    sentences, picture = opening(contents.results, sections, tested)
     shown = claims[claims["number"].isin(tested["number"])].merge(tested[["model", "bit_pool"]].drop_duplicates())
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         files(__name__).joinpath("page.html").read_text(encoding="utf-8")

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pandas as pd
 
 from trainsdc.analysis.claims import BY_CONSTRUCTION
-from trainsdc.analysis.claims.verdicts import NOT_RUN
 from trainsdc.analysis.report.parts import Finding, Picture, Section
 from trainsdc.analysis.stats.intervals import LEAST_FOR_LEVEL, Estimate, median_interval
 from trainsdc.analysis.tables.axes import (
@@ -30,14 +29,14 @@ _ONE_SEED = "one seed, which can be off tenfold"
 
 
 def opening(
-    results: pd.DataFrame, sections: Mapping[str, Section], claims: pd.DataFrame
+    results: pd.DataFrame, sections: Mapping[str, Section], verdicts: pd.DataFrame
 ) -> tuple[list[str], Picture | None]:
     """The sentences that the report opens with, and its one figure."""
     offered = [finding for section in sections.values() for finding in section.findings] or _one_setting(results)
     chosen = sorted(offered, key=lambda finding: -finding.runs)[:MOST_FINDINGS]
     # Those findings are of one training seed each, so verdicts over several take their place.
     sentences = [] if sections["claims"].parts else [finding.text for finding in chosen]
-    tested = claims[(claims["verdict"] != NOT_RUN) & (claims["number"] != BY_CONSTRUCTION)]
+    tested = verdicts[verdicts["number"] != BY_CONSTRUCTION]
     for (model, pool), rows in tested.groupby(["model", "bit_pool"], sort=False):
         listed = [
             f"claim{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}: {verdict}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from trainsdc.analysis.claims import claims_of
+from trainsdc.analysis.claims import claims_of, with_verdicts
 from trainsdc.analysis.claims.verdicts import NOT_RUN
 from trainsdc.analysis.store.contents import StoreContents
 from trainsdc.analysis.store.records import StoreError
@@ -45,7 +45,7 @@ def _print_claims(contents: StoreContents, form: str) -> None:
     claims = claims_of(contents)
     if form != "table":
         return print_summary(claims, form)
-    tested = claims[claims["verdict"] != NOT_RUN]
+    tested = with_verdicts(claims)
     for number, rows in claims.groupby("number"):
         print(textwrap.fill(f"{number}. {rows['claim'].iloc[0]}", 110))
         # A claim without faults is the same for both pools.

@@ -7,7 +7,7 @@ import pandas as pd
 import power
 import pytest
 
-from trainsdc.analysis.claims import BY_CONSTRUCTION, CLAIMS, findings_of
+from trainsdc.analysis.claims import BY_CONSTRUCTION, CLAIMS, POOLS, findings_of, with_verdicts
 from trainsdc.analysis.claims.characterization import QK
 from trainsdc.analysis.claims.contrasts import compare
 from trainsdc.analysis.claims.evidence import gather
@@ -43,6 +43,16 @@ def test_a_model_gets_no_verdict_from_another(true, reverse):
     found = {(number, model): one.verdict for number, model, pool, one in findings_of(both) if pool == power.POOL}
     assert {found[number, "other"] for number in power.FINDINGS} == {"holds"}
     assert {found[number, power.TESTED] for number in power.FINDINGS} == {"does not hold"}
+
+
+@pytest.mark.parametrize(
+    ("used", "shown"), [(POOLS[:1], POOLS[:1]), (POOLS[1:], POOLS[1:]), (POOLS, POOLS), ((), POOLS[:1])]
+)
+def test_the_claim_without_faults_is_not_shown_under_a_bit_pool_that_no_run_used(used, shown):
+    rows = [(1, "a", pool, "holds" if pool in used else "not run") for pool in POOLS]
+    rows += [(7, "a", pool, "holds") for pool in POOLS]
+    found = with_verdicts(pd.DataFrame(rows, columns=["number", "model", "bit_pool", "verdict"]))
+    assert found[["number", "bit_pool"]].to_numpy().tolist() == [[1, p] for p in used] + [[7, p] for p in shown]
 
 
 @pytest.mark.slow
