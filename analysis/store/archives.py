@@ -60,10 +60,14 @@ def write_archive(store: Path, path: Path) -> None:
     write_file(path, packed.getvalue())
 
 
+def _folders(store: Path) -> list[Path]:
+    return [folder for kind in _KINDS for folder in store.glob(f"{kind}/*/")]
+
+
 def _files(store: Path) -> Iterator[tuple[str, bytes]]:
     """A record still lists its weights, so that their checksums stay on record."""
     yield MARKER, document_text({}).encode()
-    for folder in (folder for kind in _KINDS for folder in store.glob(f"{kind}/*/")):
+    for folder in _folders(store):
         place = folder.relative_to(store).as_posix()
         for name in (name for name in (REQUEST, FAILURE) if document_or_none(folder / name)):
             yield f"{place}/{name}", (folder / name).read_bytes()
@@ -104,7 +108,7 @@ def _unpacked(versions: tuple[tuple[Path, int], ...]) -> Path:
 
 def _join(source: Path, target: Path, archive: Path) -> None:
     require_store(source)
-    for theirs in (folder for kind in _KINDS for folder in list(source.glob(f"{kind}/*/"))):
+    for theirs in _folders(source):
         ours = target / theirs.relative_to(source)
         if own := intact_record(ours, warning=None):
             record = intact_record(theirs)
