@@ -11,6 +11,7 @@ from trainsdc.analysis.claims.contrasts import compare, complete, log_damage, sp
 from trainsdc.analysis.claims.evidence import Evidence, largest_sweep, sweeps
 from trainsdc.analysis.claims.verdicts import NOTHING_RUN, RATIO, Finding, all_of, estimate_of, judge, unless_at_ceiling
 from trainsdc.analysis.stats.intervals import format_number
+from trainsdc.analysis.tables.grouping import sorted_by_module
 
 QK = ("q_proj", "k_proj")
 WRITERS = ("v_proj", "o_proj", "up_proj", "down_proj", "block_output")
@@ -58,8 +59,7 @@ def attenuation(evidence: Evidence) -> Finding:
     traces = traces[(traces["phase"] == "forward") & (traces["at_layer"] == traces["layer"]).fillna(False)]
     # A trace lists only what comes after its fault. A parallel block has no write-back but its output.
     runs = traces[traces["at_module"].isin(["attn_residual", "block_output"]) & traces["module"].isin([*QK, *VISIBLE])]
-    runs = largest_sweep(runs.drop_duplicates("trace_id"), ["module"])
-    runs = runs.sort_values("module", key=lambda names: names.map([*QK, *VISIBLE].index), kind="stable")
+    runs = sorted_by_module(largest_sweep(runs.drop_duplicates("trace_id"), ["module"]))
     errors = runs["r"].fillna(math.inf)  # An error that is not finite is as visible as an error can be.
     runs = runs.assign(r=errors, spoiled=errors == math.inf, kl=math.nan)
     finding = compare(runs, "r", VISIBLE, QK)

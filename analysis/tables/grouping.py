@@ -110,5 +110,10 @@ def in_module_order(modules: Iterable[str]) -> list[str]:
     return sorted(set(modules), key=lambda name: (rank.get(name, len(rank)), name))
 
 
+def sorted_by_module(table: pd.DataFrame) -> pd.DataFrame:
+    order = in_module_order(table["module"])
+    return table.sort_values("module", key=lambda modules: modules.map(order.index), kind="stable")
+
+
 def as_text(column: pd.Series) -> pd.Series:
     return column.astype(object).where(column.notna(), "").astype(str)

@@ -17,7 +17,7 @@ from trainsdc.analysis.report.claims import claim_pictures
 from trainsdc.analysis.report.parts import Picture
 from trainsdc.analysis.report.sections import SECTIONS
 from trainsdc.analysis.stats.intervals import share_interval
-from trainsdc.analysis.tables.grouping import in_module_order
+from trainsdc.analysis.tables.grouping import sorted_by_module
 
 sys.path.append(str(ROOT / "scripts/benchmarks"))
 
@@ -65,9 +65,7 @@ def _recall() -> Figure:
 
 
 def _breadth() -> Figure:
-    faults = shipped.screened().query("protection == 'none' and op.isna()")
-    order = in_module_order(faults["module"])
-    faults = faults.sort_values("module", key=lambda modules: modules.map(order.index), kind="stable")
+    faults = sorted_by_module(shipped.screened().query("protection == 'none' and op.isna()"))
     faults = faults.assign(row=faults["module"], series=faults["phase"], spoiled=faults["lost"])
     panels = {f"{model}, layer {layer}": rows for (model, layer), rows in faults.groupby(["model", "layer"])}
     return plot_runs(panels, ["update_error"])
